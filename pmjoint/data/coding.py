@@ -1,0 +1,179 @@
+"""Covariates as a numeric matrix, coded for new patients exactly as for the fitted ones."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pmjoint.data.columns import Problems
+from pmjoint.data.evaluation import Evaluator
+from pmjoint.data.expressions import Expression
+from pmjoint.data.formula import Term, check_formula, terms_of
+from pmjoint.data.labels import label_key, quoted
+from pmjoint.data.rank import rank_problems
+from pmjoint.errors import DataError, SpecError
+
+MAX_COLUMNS = 1_000
+
+
+@dataclass(frozen=True)
+class Coding:
+    """A formula with what it learnt from the training data. Make one with `learn`.
+
+    ``levels`` holds each factor's levels, reference first, and ``states`` each transform's
+    centre or knots, both by the text of that part of the formula.
+    """
+
+    formula: str
+    levels: dict[str, tuple[str, ...]]
+    states: dict[str, tuple[float, ...]]
+
+    def __hash__(self) -> int:
+        return hash(self.formula)
+
+    @staticmethod
+    def columns_of(formula: str | Sequence[str]) -> tuple[str, ...]:
+        """The data columns that a formula needs."""
+        parts = _parts(check_formula(formula))
+        return tuple(dict.fromkeys(part.column for part in parts if part.column is not None))
+
+    @classmethod
+    def learn(cls, formula: str | Sequence[str], frame: pd.DataFrame) -> "Coding":
+        """Learn levels, knots and centres from ``frame``; refuse constant or collinear terms."""
+        formula = check_formula(formula)
+        factors = _factors(formula)
+        if factors and not len(frame):
+            raise DataError(f"There are no rows to learn the covariates {formula!r} from.")
+        evaluator = Evaluator(frame, None, cls.columns_of(formula), {})
+        levels = {}
+        for factor in factors:
+            if (found := evaluator.learn_levels(factor)) is None:
+                evaluator.numbers(factor, learn=True)
+            else:
+                levels[factor.text] = found
+        evaluator.problems.check()
+        coding = cls(formula, levels, evaluator.states)
+        names = coding.names
+        Problems(rank_problems(coding.apply(frame), names)).check()
+        return coding
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.columns_of(self.formula)
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """One label per matrix column, such as ``age:sex[female]``. There is no intercept."""
+        labels = [[self._labels(f, term) for f in term] for term in terms_of(self.formula)]
+        if sum(math.prod(map(len, term)) for term in labels) > MAX_COLUMNS:
+            raise SpecError(f"{self.formula!r} gives more than {MAX_COLUMNS:,} coefficients.")
+        names = pd.Index([":".join(parts) for term in labels for parts in product(*term)])
+        if names.has_duplicates:
+            raise SpecError(
+                f"{self.formula!r} gives the term {quoted(names[names.duplicated()])} twice."
+            )
+        return tuple(names)
+
+    def _labels(self, factor: Expression, term: Term) -> list[str]:
+        name = factor.column or factor.text
+        if factor.text in self.levels:
+            return [f"{name}[{level}]" for level in self._coded_levels(factor, term)]
+        return [f"{name}[{k + 1}]" for k in range(factor.width)] if factor.width else [name]
+
+    def _coded_levels(self, factor: Expression, term: Term) -> tuple[str, ...]:
+        # The reference is implied only if the rest of the term is in the model: age:sex alone
+        # has a slope for each sex.
+        rest = set(term) - {factor}
+        implied = not rest or any(rest == set(other) for other in terms_of(self.formula))
+        return self.levels[factor.text][1:] if implied else self.levels[factor.text]
+
+    def apply(self, frame: pd.DataFrame, ids: Any = None) -> np.ndarray:
+        """The float64 matrix (row, name). ``ids``, one per row, are only for messages."""
+        evaluator = Evaluator(frame, ids, self.columns, self.states)
+        blocks = {
+            factor: evaluator.indicators(factor, self.levels[factor.text])
+            if factor.text in self.levels
+            else evaluator.numbers(factor).reshape(len(frame), factor.width or 1)
+            for factor in _factors(self.formula)
+        }
+        evaluator.problems.check()
+        columns = []
+        for term in terms_of(self.formula):
+            parts = [blocks[f].T[-len(self._labels(f, term)) :] for f in term]
+            with np.errstate(over="ignore", invalid="ignore"):
+                columns += [math.prod(factors) for factors in product(*parts)]
+        for name, values in zip(self.names, columns, strict=True):
+            evaluator.check_finite(name, ~np.isfinite(values))
+        evaluator.problems.check()
+        return np.column_stack(columns) if columns else np.empty((len(frame), 0))
+
+    def factor_levels(self, frame: pd.DataFrame) -> dict[str, np.ndarray]:
+        """A row mask for each level of each factor or 0/1 column, keyed ``"column = level"``."""
+        evaluator = Evaluator(frame, None, self.columns, self.states)
+        masks = {}
+        for factor in _factors(self.formula):
+            name = factor.column or factor.text
+            if levels := self.levels.get(factor.text):
+                for level, rows in zip(levels, evaluator.indicators(factor, levels).T, strict=True):
+                    masks[f"{name} = {level}"] = rows == 1
+            elif not factor.width and np.isin(values := evaluator.numbers(factor), (0, 1)).all():
+                masks |= {f"{name} = {level}": values == level for level in (0, 1)}
+        evaluator.problems.check()
+        return masks
+
+    def to_record(self) -> dict[str, Any]:
+        return {
+            "formula": self.formula,
+            "levels": {text: list(levels) for text, levels in self.levels.items()},
+            "states": {text: list(state) for text, state in self.states.items()},
+        }
+
+    @classmethod
+    def from_record(cls, record: Any) -> "Coding":
+        """Rebuild a coding; SpecError if the record is malformed or its formula not allowed."""
+        match record:
+            case {"formula": str(formula), "levels": dict(levels), "states": dict(states)}:
+                formula = check_formula(formula)
+                if _valid_levels(formula, levels) and _valid_states(formula, states):
+                    coding = cls(
+                        formula,
+                        {text: tuple(values) for text, values in levels.items()},
+                        {text: tuple(values) for text, values in states.items()},
+                    )
+                    if coding.names or not formula:
+                        return coding
+        raise SpecError("The record of a covariate coding is malformed.")
+
+
+def _factors(formula: str) -> list[Expression]:
+    return list(dict.fromkeys(factor for term in terms_of(formula) for factor in term))
+
+
+def _parts(formula: str) -> list[Expression]:
+    return [part for factor in _factors(formula) for part in factor.walk()]
+
+
+def _is_list(values: Any, kind: type) -> bool:
+    return isinstance(values, list) and all(isinstance(value, kind) for value in values)
+
+
+def _valid_levels(formula: str, levels: dict[Any, Any]) -> bool:
+    required = {factor.text for factor in _factors(formula) if factor.is_factor}
+    allowed = {factor.text for factor in _factors(formula) if factor.column is not None}
+    return required <= set(levels) <= allowed and all(
+        _is_list(labels, str) and 2 <= len(set(map(label_key, labels)) - {""}) == len(labels)
+        for labels in levels.values()
+    )
+
+
+def _valid_states(formula: str, states: dict[Any, Any]) -> bool:
+    transforms = {part.text: part.transform for part in _parts(formula) if part.transform}
+    return set(states) == set(transforms) and all(
+        _is_list(states[text], float) and transform.accepts(np.array(states[text]))
+        for text, transform in transforms.items()
+    )
