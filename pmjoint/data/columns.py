@@ -12,9 +12,9 @@ from pmjoint.errors import DataError
 
 _YES_NO = {"yes": 1.0, "no": 0.0, "true": 1.0, "false": 0.0}
 # Digits with any decimal or thousands marks: "1,5", "1 200.5", "12%".
-_WRITTEN_NUMBER = re.compile(r"[-+−]?[.,]?\d[\d.,'’ ]*([eE][-+]?\d+)?%?")
+WRITTEN_NUMBER = re.compile(r"[-+−]?[.,]?\d[\d.,'’ ]*([eE][-+]?\d+)?%?")
 _STARTS_AS_NUMBER = re.compile(r"[<>≤≥=~$€£ ]*[-+−]?[.,]?\d")
-_MOST_NUMBERED_LABELS = 12
+MOST_NUMBERED_LABELS = 12
 _AS_NUMBERS = (
     'Correct them or leave them blank; for decimal commas, read the file with decimal=",".'
 )
@@ -139,7 +139,7 @@ class Column:
         )
         # A few labels such as "<65" and "10 mg" are groups; dozens of them are measurements.
         return bool(mostly) and (
-            numbered.sum() > _MOST_NUMBERED_LABELS or any(map(_WRITTEN_NUMBER.fullmatch, texts))
+            numbered.sum() > MOST_NUMBERED_LABELS or any(map(WRITTEN_NUMBER.fullmatch, texts))
         )
 
     def comparable(self) -> np.ndarray:

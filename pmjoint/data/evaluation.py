@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pmjoint.data.columns import Column, Problems
+from pmjoint.data.columns import MOST_NUMBERED_LABELS, WRITTEN_NUMBER, Column, Problems
 from pmjoint.data.expressions import Expression
 from pmjoint.data.labels import label_key, quoted, some
 from pmjoint.data.tables import absent, find
@@ -28,7 +28,8 @@ class Evaluator:
         self.problems = Problems(absent(frame, columns, "covariates"))
         self.problems.check()
         rows = np.arange(len(frame))
-        self._ids, self._noun = (rows, "row") if ids is None else (np.asarray(ids), "id")
+        self._ids: np.ndarray = rows if ids is None else np.asarray(ids)
+        self._noun = "row" if ids is None else "id"
         self._columns = {
             name: Column(name, find(frame, name), self._ids, rows, self.problems, self._noun)
             for name in columns
@@ -46,7 +47,14 @@ class Evaluator:
         levels = list(column.labels().categories)
         if len(levels) == 1:
             self.problems.append(f"Term {column.name!r} is constant ({quoted(levels)}). Remove it.")
-        if len(levels) > MAX_LEVELS:
+        numbered = [level for level in levels if WRITTEN_NUMBER.fullmatch(level)]
+        if len(numbered) > MOST_NUMBERED_LABELS and not factor.is_factor:
+            self.problems.append(
+                f"Column {column.name!r} is categorical, but its levels are numbers "
+                f"({quoted(numbered, 3)}). Write C({factor.text}) if they are groups, or convert "
+                "it with .astype(float) if they are measurements."
+            )
+        elif len(levels) > MAX_LEVELS:
             self.problems.append(
                 f"Column {column.name!r} has {len(levels):,} levels ({quoted(levels, 3)}), and a "
                 f"factor may have {MAX_LEVELS}. Merge levels, or convert it to numbers."

@@ -89,6 +89,9 @@ def _expand(formula: str, columns: dict[str, str]) -> tuple[Term, ...]:
     for factor in (factor for term in terms for factor in term):
         if all(part.column is None for part in factor.walk()):
             raise ValueError(f"{factor.text} uses no column; put arithmetic inside I(...)")
+    used = {part.column for term in terms for factor in term for part in factor.walk()}
+    if unused := [name for name in columns.values() if name not in used]:
+        raise ValueError(f"- removes {unused[0]!r} altogether; for a difference, write I(a - b)")
     return terms
 
 
@@ -101,9 +104,10 @@ def _count_terms(node: Any) -> int:
     if not counts:
         raise ValueError(f"{symbol} is not allowed; {ALLOWED}")
     total = sum(counts)
+    squared = symbol in (":", "*") and str(operands[0]) == str(operands[1])
+    if counts[0] == 1 and (squared or symbol in ("**", "^")):
+        raise ValueError(f"{symbol} crosses terms; for a power, write I(age ** 2)")
     if symbol in ("**", "^"):
-        if counts[0] == 1:
-            raise ValueError(f"{symbol} crosses terms; for a power, write I(age ** 2)")
         if not str(operands[1]).isdecimal():
             raise SyntaxError
         total = counts[0] ** min(int(str(operands[1])), MAX_TERMS)

@@ -146,6 +146,8 @@ class Histories:
 
     def varies(self, column: str) -> bool:
         """Whether a column changes between some subject's visits."""
+        if not len(self.visit_time):
+            return False
         self._check_columns([column])
         return self._visits.has(column) and self._visit_column(column, Problems()).varies()
 
@@ -247,7 +249,8 @@ def _visit_order(rows: Rows, time: np.ndarray) -> np.ndarray:
         tied = np.append(repeats, False) | np.append(False, repeats)
         at = order[tied]
         cells = rows.frame.take(at).sort_index(axis=1)
-        content = pd.util.hash_pandas_object(cells, index=False, categorize=False).to_numpy()
+        cells = cells.apply(lambda values: values.map(str) if values.dtype == object else values)
+        content = pd.util.hash_pandas_object(cells, index=False).to_numpy()
         order[tied] = at[np.lexsort((content, time[at], rows.owner[at]))]
     return order
 

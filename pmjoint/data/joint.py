@@ -8,7 +8,7 @@ import numpy as np
 from pmjoint.data import display
 from pmjoint.data.columns import Column, Problems
 from pmjoint.data.histories import Histories
-from pmjoint.data.labels import some
+from pmjoint.data.labels import listed, some
 from pmjoint.data.layout import Layout
 from pmjoint.data.outcomes import read_outcomes
 from pmjoint.data.times import Clock
@@ -148,7 +148,7 @@ class JointData(Histories):
         Every cause in the data must be among ``causes``. Each of those must also occur, unless
         ``require_events=False``, as for held-out subjects.
         """
-        return self._outcomes.possible(causes, self.ids, require_events)
+        return self._outcomes.possible(listed(causes), self.ids, require_events)
 
     def _marker_column(self, name: str, problems: Problems) -> Column:
         # New patients may come without visits; a marker to be fitted must exist.

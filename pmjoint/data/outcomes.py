@@ -10,6 +10,7 @@ from pmjoint.data.columns import Column
 from pmjoint.data.labels import key_order, label_key, label_of, listed, quoted, some
 from pmjoint.errors import DataError, SpecError
 
+MAX_LABELS = 100
 _YES_OR_NO = "event= takes 1/0, True/False or yes/no; pass other labels as cause=, with censored=."
 
 
@@ -102,6 +103,12 @@ def _by_cause(
     cause: Column, event: Column | None, censoring: set[str], candidates: dict[str, tuple[str, ...]]
 ) -> Outcomes:
     labels = cause.labels()
+    if len(labels.categories) > MAX_LABELS:
+        raise DataError(
+            *cause.problems,
+            f"Column {cause.name!r} has {len(labels.categories):,} different labels "
+            f"({quoted(labels.categories, 3)}), and cause= may have {MAX_LABELS}. Group them.",
+        )
     endings = [
         Ending(label, key not in censoring, key in candidates, candidates.get(key, ()))
         for label, key in zip(labels.categories, map(label_key, labels.categories), strict=True)

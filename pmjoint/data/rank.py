@@ -17,7 +17,9 @@ def rank_problems(matrix: np.ndarray, names: Sequence[str]) -> list[str]:
     size = np.abs(matrix).max(axis=0)
     matrix = matrix / np.where(size > 0, size, 1)
     constant = np.ptp(matrix, axis=0) <= _CONSTANT
-    problems = [f"Term {names[k]!r} is constant. Remove it." for k in np.flatnonzero(constant)]
+    problems = [
+        f"Term {names[k]!r} is constant. Remove it." for k in np.flatnonzero(constant).tolist()
+    ]
     centred = matrix - matrix.mean(axis=0)
     # R has the columns' geometry in at most as many rows as there are columns.
     r = np.linalg.qr(centred / np.where(constant, 1, np.linalg.norm(centred, axis=0)), mode="r")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pmjoint.data.labels import label_key, listed
+from pmjoint.data.labels import label_key, listed, quoted
 from pmjoint.data.tables import absent
 from pmjoint.errors import DataError, SpecError
 
@@ -33,6 +33,12 @@ def mask_causes(
         raise SpecError(f"label={label!r} already means censored.")
     labels = subjects[cause].to_numpy(dtype=object, copy=True)
     keys = [label_key(value) for value in labels]
+    if censoring and censoring.isdisjoint(keys):
+        # Censored subjects would otherwise be turned into events.
+        raise DataError(
+            f"Column {cause!r} has no label censored={censored!r}; it has {quoted(labels)}. "
+            "Pass censored=None if nobody is censored."
+        )
     events = np.flatnonzero([key not in {*censoring, label_key(label), ""} for key in keys])
     rng = np.random.default_rng(random_seed)
     labels[rng.choice(events, round(fraction * len(events)), replace=False)] = label
