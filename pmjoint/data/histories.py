@@ -47,9 +47,10 @@ class Histories:
         if not len(visits) and not outcome_columns:
             layout = replace(layout, time_zero=None)
         title = "visits" if self._long else "subjects"
-        problems += absent(subjects, [layout.id, layout.time_zero, *outcome_columns], title)
-        if len(visits):
-            problems += absent(visits, [None if self._long else layout.id, layout.time], "visits")
+        needed = [layout.id, layout.time if self._long else None, layout.time_zero]
+        problems += absent(subjects, [*needed, *outcome_columns], title)
+        if len(visits) and not self._long:
+            problems += absent(visits, [layout.id, layout.time], "visits")
         problems.check()
 
         self._subjects = index_subjects(subjects, layout.id, title, problems)

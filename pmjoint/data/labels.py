@@ -15,6 +15,8 @@ _BOOLEAN_KEYS = {"true": "1", "false": "0"}
 
 def label_of(value: Any) -> str:
     """The display text of a label: ``1``, ``1.0`` and ``" 1"`` give ``"1"``; a blank, ``""``."""
+    if isinstance(value, int):
+        return str(value)
     if not isinstance(value, str):
         if pd.isna(value) is True:
             return ""

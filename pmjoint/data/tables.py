@@ -64,13 +64,15 @@ def _misread(frame: pd.DataFrame, missing: list[str]) -> str:
         parts = {label_key(part.strip('" ')) for part in _SEPARATOR.split(str(cell))}
         return any(label_key(name) in parts for name in missing)
 
+    if similar := [name for name in frame.columns if label_key(name) in map(label_key, missing)]:
+        return f" Letter case counts in column names: write {quoted(similar)}."
     for header in frame.columns:
         if (separator := _SEPARATOR.search(header)) and mentions(header):
             return f" The columns were not split: read the file with sep={separator[0]!r}."
     if any(map(mentions, frame.head(20).to_numpy(dtype=object).ravel())):
         return " The header is among the rows: skip the lines above it with skiprows=."
-    if frame.shape[1] == 1:
-        return " One column suggests a misread file: check sep=, and skiprows= for a title."
+    if all(header.startswith("Unnamed:") for header in frame.columns[1:]):
+        return " The file may have been misread: check sep=, and skiprows= for a title."
     return ""
 
 

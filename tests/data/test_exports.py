@@ -28,6 +28,10 @@ def test_a_title_above_the_header(study, title):
     assert "skiprows=" in study.error(read_csv(title + study.long.to_csv(index=False)))
 
 
+def test_headers_in_another_letter_case(study):
+    assert "write 'ID', 'EXIT', 'STATUS', 'T'." in study.error(study.long.rename(columns=str.upper))
+
+
 def test_spaces_after_commas_and_rows_of_commas(study):
     text = study.long.to_csv(index=False).replace(",", ", ") + ",,,,,,\n"
     assert study.is_clean(study.read(read_csv(text)))
