@@ -1,0 +1,1 @@
+"""Builders that assemble a plain ``pm.Model``."""

@@ -1,0 +1,147 @@
+"""The data and the likelihood, and ``build_model``, which calls every builder in turn."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+from pytensor.raise_op import CheckAndRaise
+
+from pmjoint.build.coefficients import add_hazards, add_markers
+from pmjoint.build.covariance import add_covariance
+from pmjoint.build.ops import JointLikelihood, lower_inverse
+from pmjoint.build.priors import datum
+from pmjoint.build.setup import Setup, prepare
+
+from pmjoint.components.base import choose
+from pmjoint.data import JointData
+from pmjoint.describe import Description, describe_spec
+from pmjoint.design.record import RECORD, cohort_arrays, encode
+from pmjoint.design.variables import parameter_vector, variable_labels
+from pmjoint.errors import FitError, SpecError
+from pmjoint.numerics.likelihood import NONE, Likelihood
+from pmjoint.numerics.planning import Method, make_plan, method_of
+from pmjoint.numerics.translate import Plan
+from pmjoint.numerics.units import likelihood_units
+from pmjoint.spec import JointSpec
+
+EFFECTS = "effects_raw"
+
+
+class Planned(NamedTuple):
+    """What made a model's program. It rides on the program's variable, for ``sample`` to check."""
+
+    likelihood: Likelihood
+    plan: Plan
+    method: Method
+
+
+def build_model(spec: JointSpec, data: JointData, effects: Method = "auto") -> pm.Model:
+    """A plain PyMC model of ``data``.
+
+    ``effects`` says whether NUTS samples each subject's random effects, or quadrature integrates
+    them out. Both give the same posterior; ``"auto"`` takes the faster one that is accurate.
+    """
+    with pm.Model(model=None) as model:
+        setup = add_data(spec, data)
+        add_markers(setup)
+        add_covariance(setup)
+        add_hazards(setup)
+        add_likelihood(setup, effects)
+    return model
+
+
+def add_data(spec: JointSpec, data: JointData) -> Setup:
+    """Put the data in the current model, and return what the other ``add_*`` builders take."""
+    model = pm.modelcontext(None)
+    if model.name:
+        raise SpecError("Build a joint model in a pm.Model with no name: a name renames its variables.")
+    setup = prepare(spec, data)
+    model.add_coord("subject", setup.ids.tolist())
+    pm.Data("pmjoint_position", np.arange(len(setup.ids)), dims="subject")
+    for name, array in cohort_arrays(setup.cohort).items():
+        pm.Data(name, array)
+    return setup
+
+
+def add_likelihood(
+    setup: Setup,
+    effects: Method = "auto",
+    *,
+    marker_terms: Mapping[str, Any] | None = None,
+    hazard_terms: Mapping[Any, Any] | None = None,
+) -> None:
+    """Add the likelihood, ``survival``, of the variables that the other builders have named.
+
+    ``marker_terms`` and ``hazard_terms`` add the user's own tensors to a marker's mean or a cause's
+    log hazard: one value for each subject, in the order of ``setup.ids``.
+    """
+    choose("effects", effects, ["auto", "sampled", "integrated"])
+    design, cohort, model = setup.design, setup.cohort, pm.modelcontext(None)
+    needed = [*variable_labels(design), *["effect_chol"] * bool(design.markers)]
+    if missing := [name for name in needed if name not in model.named_vars]:
+        raise SpecError(f"The model has no {missing[0]!r}. Call the other builders first.")
+    added, offsets = _offsets(setup, marker_terms or {}, hazard_terms or {})
+    typical = np.zeros((len(cohort), len(design.slugs))) if added else NONE
+    likelihood = Likelihood(design, cohort, likelihood_units(design, cohort), typical)
+    plan = make_plan(likelihood, setup.pilot.parameters, setup.pilot.points, effects)
+    reals, integers = (pytensor.shared(array, borrow=True) for array in likelihood.program(plan))
+    reals.tag.planned = Planned(likelihood, plan, effects)
+
+    whitened = datum(NONE)
+    if method_of(plan) == "sampled" and design.n_effects:
+        # Their density is part of the likelihood, because the whitening depends on the data.
+        whitened = pm.CustomDist(
+            EFFECTS, logp=pt.zeros_like, random=_refuse_to_draw, dims=("subject", "effect"),
+            support_point=lambda variable, size: pt.zeros(size),
+        )  # fmt: skip
+    if added and likelihood.units.count > len(cohort):
+        offsets = offsets[likelihood.units.subject]
+    outcome = cohort.possible @ 2 ** np.arange(len(design.hazards))
+    parameters = parameter_vector(design, model.named_vars, pt, lower_inverse)
+    pm.CustomDist(
+        "survival", parameters, whitened, offsets, reals, integers, datum(outcome, np.int32),
+        logp=_log_likelihood, random=_refuse_to_draw, dtype="int32",
+        signature="(p),(i,q),(u,k),(r),(s),(n)->(n)",
+        observed=pm.Data("outcome", outcome, dims="subject"), dims="subject",
+    )  # fmt: skip
+
+    sections = [*describe_spec(design.spec, priors=False).sections, *setup.priors.items()]
+    record = {"design": design.to_record(), "effects": method_of(plan), "added_terms": added}
+    pm.Data(RECORD, encode(record | {"orders": plan.orders, "description": sections}))
+    description = Description(sections)
+    model.str_repr = lambda *args, **kwargs: repr(description)
+    model._repr_html_ = description._repr_html_
+
+
+def _offsets(setup: Setup, marker_terms: Mapping, hazard_terms: Mapping) -> tuple[list[str], Any]:
+    """The names of the added terms, and all of them as (subject, marker or cause)."""
+    design, names = setup.design, [marker.name for marker in setup.design.spec.markers]
+    for name in marker_terms:
+        choose("marker", name, names)
+    terms = {names.index(name): term for name, term in marker_terms.items()}
+    terms |= {len(names) + design.spec.cause_index(c): term for c, term in hazard_terms.items()}
+    if not terms:
+        return [], datum(NONE)
+    columns = [pt.zeros(len(setup.ids))] * len(design.slugs)
+    for j, term in terms.items():
+        term = pt.specify_shape(pt.as_tensor_variable(term).astype(float), len(setup.ids))
+        columns[j] = pm.Deterministic(f"{design.slugs[j]}_added", term, dims="subject")
+    return [f"{design.slugs[j]}_added" for j in terms], pt.stack(columns, axis=1)
+
+
+_unchanged = CheckAndRaise(ValueError, "A joint model's outcomes cannot be swapped: build it again.")
+
+
+def _log_likelihood(value: Any, *inputs: Any) -> Any:
+    *inputs, outcome = inputs  # type: ignore[assignment]
+    return _unchanged(JointLikelihood()(*inputs)[0], pt.all(pt.eq(value, outcome)))
+
+
+def _refuse_to_draw(*args: Any, **kwargs: Any) -> None:
+    raise FitError(
+        "PyMC cannot draw from a joint model's likelihood, because its graph conditions on the "
+        "observed visits. Use pmjoint.simulate for prior and posterior predictive data."
+    )

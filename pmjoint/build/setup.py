@@ -1,0 +1,53 @@
+"""Everything that the builders need to know about a spec and its data."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from pmjoint.data import JointData
+from pmjoint.design.baseline_priors import baseline_block
+from pmjoint.design.cohort import Cohort
+from pmjoint.design.effects import EffectStructure, effect_structure
+from pmjoint.design.learning import learn
+from pmjoint.design.model import Design
+from pmjoint.design.priors import Block, hazard_block, marker_block
+from pmjoint.design.variables import cholesky_factor
+from pmjoint.numerics.likelihood import Likelihood
+from pmjoint.numerics.pilot import Pilot, pilot_fit
+from pmjoint.numerics.units import likelihood_units
+from pmjoint.spec import JointSpec
+
+
+@dataclass(frozen=True, repr=False)
+class Setup:
+    """What ``add_data`` returns. ``ids`` gives the order of the subjects in every array."""
+
+    design: Design
+    cohort: Cohort
+    blocks: dict[str, Block]
+    structure: EffectStructure
+    pilot: Pilot
+    priors: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
+    """The priors in words, which each builder adds to."""
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self.cohort.ids
+
+    @cached_property
+    def pilot_cholesky(self) -> np.ndarray:
+        return cholesky_factor(self.design, self.pilot.parameters)
+
+
+def prepare(spec: JointSpec, data: JointData) -> Setup:
+    design, cohort = learn(spec, data)
+    blocks = [
+        marker_block(design, marker, cohort, visits)
+        for marker, visits in zip(design.markers, cohort.visits, strict=True)
+    ]
+    for k, hazard in enumerate(design.hazards):
+        blocks += [hazard_block(design, hazard, cohort), baseline_block(design, k, cohort)]
+    blocks, structure = [block for block in blocks if block.free], effect_structure(design, cohort)
+    pilot = pilot_fit(Likelihood(design, cohort, likelihood_units(design, cohort)), blocks, structure)
+    return Setup(design, cohort, {block.name: block for block in blocks}, structure, pilot)

@@ -1,0 +1,56 @@
+"""Priors for the covariance of the random effects."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from pmjoint.components.base import require_positive
+from pmjoint.components.priors import Component
+
+
+class Covariance(Component):
+    """Base of the covariances. With ``by_marker=True`` different markers' effects are independent."""
+
+    by_marker: bool = dataclasses.field(default=False, kw_only=True)
+
+
+class LKJ(Covariance):
+    """Half-normal SDs and an LKJ(``eta``) correlation. Priors: ``"sd"`` or ``"variance"``."""
+
+    eta: float = 2.0
+    prior_names = ("sd", "variance")
+
+    def check(self) -> None:
+        require_positive("eta", self.eta)
+
+
+class Diagonal(Covariance):
+    """Independent effects with half-normal SDs. Priors: ``"sd"`` or ``"variance"``."""
+
+    prior_names = ("sd", "variance")
+
+
+class Cholesky(Covariance):
+    """Priors directly on Γ, where the covariance is ΓΓ' (Sheikh et al. 2021).
+
+    Priors: ``"diagonal"`` (half-normal by default) and ``"off_diagonal"`` (normal).
+    """
+
+    prior_names = ("diagonal", "off_diagonal")
+
+
+class InverseWishart(Covariance):
+    """The conjugate prior of Pham et al. (2020), with a diagonal scale matrix.
+
+    ``df`` defaults to the number of effects plus one. ``scale`` is that diagonal, as variances: one
+    number or one per effect. It defaults to (0.1 × each effect's natural unit)².
+    """
+
+    df: float | None = None
+    scale: float | Sequence[float] | None = None
+
+    def check(self) -> None:
+        if self.df is not None:
+            require_positive("df", self.df)
+        if self.scale is not None:
+            for value in self.scale if isinstance(self.scale, tuple) else [self.scale]:
+                require_positive("scale", value)

@@ -1,0 +1,1 @@
+"""A spec and data as matrices, for training data and new data alike."""

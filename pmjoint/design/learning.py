@@ -1,0 +1,145 @@
+"""Fix a spec's knots, cuts, codings and reference subject from the training data."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from pmjoint.components.associations import Association
+from pmjoint.components.base import require_count, require_kind
+from pmjoint.components.baselines import Piecewise
+from pmjoint.data import Coding, Histories, JointData, label_of, some
+from pmjoint.data.rank import rank_problems
+from pmjoint.design.cohort import Cohort, Visits
+from pmjoint.design.markers import MarkerDesign
+from pmjoint.design.model import Design, formulas, measurements
+from pmjoint.errors import DataError, DataWarning, SpecError
+from pmjoint.spec import Hazard, JointSpec
+
+MAX_BASELINE_TERMS = 1_000
+
+
+def uncentred(spec: JointSpec, data: Histories, span: tuple[float, float]) -> Design:
+    """A design whose reference subject has every term at zero. ``spec`` must be resolved."""
+    strata = [hazard.strata for hazard in spec.hazards if hazard.strata]
+    columns = [column for text in formulas(spec) for column in Coding.columns_of(text)]
+    frame = data.subject_covariates(dict.fromkeys([*columns, *strata]))
+    codings = {text: Coding.learn(text, frame) for text in formulas(spec)}
+    return Design(
+        spec,
+        data.layout,
+        codings,
+        {text: np.zeros(len(coding.names)) for text, coding in codings.items()},
+        {name: tuple(map(label_of, frame[name].factorize(sort=True)[1])) for name in strata},
+        (0.0,) * len(spec.markers),
+        tuple((0.0,) * len(hazard.links) for hazard in spec.hazards),
+        span,
+    )
+
+
+def learn(spec: JointSpec, data: JointData) -> tuple[Design, Cohort]:
+    require_kind("spec", spec, JointSpec, "JointSpec(markers, hazards)")
+    require_kind("data", data, JointData, "JointData(visits, subjects, ...)")
+    possible = data.possible(spec.causes)
+    known = possible & ~data.is_unknown[:, None]
+    span = (_origin(spec, data), float(data.exit.max()))
+    markers = [
+        marker.replace(trajectory=marker.trajectory.resolve(_measured(data, marker.name).time))
+        for marker in spec.markers
+    ]
+    hazards = [
+        hazard.replace(baseline=hazard.baseline.resolve(data.exit[known[:, k]], *span))
+        for k, hazard in enumerate(spec.hazards)
+    ]
+    design = uncentred(spec.replace(markers=markers, hazards=hazards), data, span)
+    cohort = design.read(data)
+
+    curves = {
+        marker.spec.name: (marker, visits, _mean_state(marker, cohort, visits))
+        for marker, visits in zip(design.markers, cohort.visits, strict=True)
+    }
+
+    def reference(link: object) -> float:
+        if not isinstance(link, Association):
+            return 0.0
+        marker, visits, state = curves[link.marker]
+        return float(link.lagged_features(marker.curve, visits.time).mean(axis=0) @ state)
+
+    design = replace(
+        design,
+        means={text: matrix.mean(axis=0) for text, matrix in cohort.covariates.items()},
+        centres=tuple(float(visits.value.mean()) for visits in cohort.visits),
+        references=tuple(tuple(map(reference, hazard.links)) for hazard in hazards),
+    )
+    for k, (given, hazard) in enumerate(zip(spec.hazards, design.hazards, strict=True)):
+        require_count("The number of baseline terms", len(hazard.baseline_labels), 1, MAX_BASELINE_TERMS)
+        _refuse_absorbed(hazard.spec, hazard.labels, cohort)
+        coding = design.codings[hazard.formula]
+        levels = coding.factor_levels(data.subject_covariates(coding.columns))
+        _warn_of_thin_data(given, hazard.spec, levels, known[:, k])
+    return design, cohort
+
+
+def _origin(spec: JointSpec, data: JointData) -> float:
+    earliest = 0.0 if data.entry is None else float(data.entry.min())
+    if spec.origin is not None and not 0 <= spec.origin <= earliest:
+        raise SpecError(f"origin must lie between 0 and the earliest entry, {earliest:g}.")
+    return earliest if spec.origin is None else float(spec.origin)
+
+
+def _measured(data: JointData, name: str) -> Visits:
+    visits = measurements(data, name)
+    if len(np.unique(visits.value)) < 2:
+        raise DataError(f"The marker {name!r} has fewer than two distinct values.")
+    return visits
+
+
+def _mean_state(marker: MarkerDesign, cohort: Cohort, visits: Visits) -> np.ndarray:
+    """The least-squares curve at the mean covariates. Refuses terms that data cannot tell apart."""
+    matrix = marker.matrix(cohort, visits)
+    plain = np.flatnonzero(marker.column_of < marker.n_plain)[1:]
+    labels = [marker.labels[j] for j in plain]
+    if problems := rank_problems(matrix[:, plain], labels):
+        raise DataError(*(f"In the marker {marker.spec.name!r}: {text}" for text in problems))
+    coef = np.zeros(len(marker.labels))
+    coef[np.r_[0, plain]] = least_squares(matrix[:, plain], visits.value)
+    typical = marker.covariates(cohort)[visits.subject].mean(axis=0)
+    return np.bincount(marker.column_of, coef * typical, minlength=len(marker.state))
+
+
+def least_squares(matrix: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The intercept and coefficients."""
+    means, scale = matrix.mean(axis=0), matrix.std(axis=0)
+    standard = (matrix - means) / scale
+    slopes = np.linalg.lstsq(standard.T @ standard, standard.T @ values)[0] / scale
+    return np.r_[values.mean() - means @ slopes, slopes]
+
+
+def _refuse_absorbed(hazard: Hazard, labels: list[str], cohort: Cohort) -> None:
+    if hazard.strata and labels:
+        codes, matrix = cohort.strata[hazard.strata], cohort.covariates[str(hazard.covariates)]
+        indicators = pd.get_dummies(codes, drop_first=True, dtype=float).to_numpy()
+        names = [f"stratum {j + 2} of {hazard.strata}" for j in range(indicators.shape[1])]
+        if problems := rank_problems(np.hstack([indicators, matrix]), [*names, *labels]):
+            raise DataError(*(f"In the hazard of {hazard.cause!r}: {text}" for text in problems))
+
+
+def _warn_of_thin_data(
+    given: Hazard, resolved: Hazard, levels: dict[str, np.ndarray], events: np.ndarray
+) -> None:
+    if empty := [level for level, rows in levels.items() if not events[rows].any()]:
+        warnings.warn(
+            f"No subject with {some(empty)} has a known event of {given.cause!r}, so the prior "
+            "decides that hazard ratio. Consider merging levels.",
+            DataWarning,
+            stacklevel=5,
+        )
+    asked = given.baseline.n if isinstance(given.baseline, Piecewise) else None
+    if asked is not None and (used := resolved.baseline.size()) < asked:
+        warnings.warn(
+            f"The baseline of {given.cause!r} uses {used} pieces, not {asked}: its events fall on "
+            "too few distinct times for more.",
+            DataWarning,
+            stacklevel=5,
+        )

@@ -1,0 +1,95 @@
+"""A marker's coefficients, effects and matrices."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pmjoint.components.trajectories import Curve
+from pmjoint.data import Coding
+from pmjoint.design.cohort import Cohort, Visits
+from pmjoint.spec import Marker
+
+
+@dataclass(frozen=True)
+class MarkerDesign:
+    """A subject's curve is ``centre + curve.value(t) @ state``.
+
+    Each population coefficient adds itself, times a covariate, to one column of the state, and
+    each random effect adds itself to one.
+    """
+
+    spec: Marker
+    slug: str
+    time: str
+    codings: dict[str, Coding]
+    centre: float
+    first_state: int
+    first_effect: int
+
+    @cached_property
+    def curve(self) -> Curve:
+        return Curve(self.spec.trajectory)
+
+    @cached_property
+    def column_names(self) -> list[str]:
+        return ["Intercept", *self.spec.trajectory.names(self.time)]
+
+    @cached_property
+    def state(self) -> np.ndarray:
+        return self.first_state + np.arange(len(self.column_names))
+
+    @cached_property
+    def random(self) -> np.ndarray:
+        """The columns that have a random effect."""
+        return np.array([0, *(1 + term for term in self.spec.trajectory.random_terms())])
+
+    @cached_property
+    def effects(self) -> np.ndarray:
+        return self.first_effect + np.arange(len(self.random))
+
+    @cached_property
+    def effect_labels(self) -> list[str]:
+        return [f"{self.spec.name}: {self.column_names[column]}" for column in self.random]
+
+    @cached_property
+    def n_plain(self) -> int:
+        """The columns before the penalised ones."""
+        return len(self.column_names) - self.spec.trajectory.n_penalised()
+
+    @cached_property
+    def _terms(self) -> list[tuple[str, int]]:
+        names, trajectory = self.column_names, self.spec.trajectory
+        terms = [(names[c], c) for c in [0, *(1 + term for term in trajectory.fixed_terms())]]
+        terms += [(name, 0) for name in self.codings[str(self.spec.covariates)].names]
+        by = self.codings[str(trajectory.by)].names
+        return terms + [(f"{names[c]}:{name}", c) for name in by for c in range(1, self.n_plain)]
+
+    @property
+    def labels(self) -> list[str]:
+        return [label for label, _ in self._terms]
+
+    @cached_property
+    def column_of(self) -> np.ndarray:
+        """The column that each coefficient adds to."""
+        return np.array([column for _, column in self._terms])
+
+    def covariates(self, cohort: Cohort) -> np.ndarray:
+        """What each coefficient is multiplied by: (subject, coefficient)."""
+        ones = np.ones((len(cohort), 1 + len(self.spec.trajectory.fixed_terms())))
+        by = cohort.covariates[str(self.spec.trajectory.by)]
+        main = cohort.covariates[str(self.spec.covariates)]
+        return np.hstack([ones, main, np.repeat(by, self.n_plain - 1, axis=1)])
+
+    def matrix(self, cohort: Cohort, visits: Visits) -> np.ndarray:
+        """The usual fixed-effects matrix: (visit, coefficient)."""
+        basis = self.curve.value(visits.time)
+        return self.covariates(cohort)[visits.subject] * basis[:, self.column_of]
+
+    def states(self, cohort: Cohort, coef: np.ndarray, effects: np.ndarray) -> np.ndarray:
+        """(..., subject, column) from ``coef`` (..., coefficient) and all ``effects``."""
+        placed = coef[..., None] * np.eye(len(self.state))[self.column_of]
+        states = self.covariates(cohort) @ placed
+        states[..., self.random] += effects[..., self.effects]
+        states[..., 0] -= self.centre
+        return states

@@ -1,0 +1,223 @@
+"""A spec with everything that it learnt from the training data, and nothing about any subject."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from pmjoint.components.associations import Association, SharedEffects
+from pmjoint.components.base import from_record, to_record
+from pmjoint.data import Coding, Histories, JointData, Layout, label_key, label_of, some
+from pmjoint.design.cohort import Cohort, Visits
+from pmjoint.design.hazards import HazardDesign
+from pmjoint.design.markers import MarkerDesign
+from pmjoint.errors import DataError, SpecError
+from pmjoint.spec import JointSpec
+
+
+@dataclass(frozen=True)
+class Design:
+    """``span`` is the follow-up. ``centres`` has each marker's mean, and ``references`` the
+    typical value of each hazard's associations; with ``means`` they define the reference subject.
+
+    The likelihood's parameters are one vector, in the user's units, laid out by ``slices``.
+    """
+
+    spec: JointSpec
+    layout: Layout
+    codings: dict[str, Coding]
+    means: dict[str, np.ndarray]
+    strata: dict[str, tuple[str, ...]]
+    centres: tuple[float, ...]
+    references: tuple[tuple[float, ...], ...]
+    span: tuple[float, float]
+
+    @cached_property
+    def slugs(self) -> list[str]:
+        """Legal, distinct variable names for the markers, then the causes."""
+        slugs = ["effect"]
+        for label in [*(marker.name for marker in self.spec.markers), *self.spec.causes]:
+            stem = re.sub(r"\W+", "_", label).strip("_")[:60] or "unnamed"
+            options = (stem + f"_{n}" * (n > 1) for n in range(1, len(slugs) + 2))
+            slugs.append(next(slug for slug in options if slug not in slugs))
+        return slugs[1:]
+
+    @cached_property
+    def markers(self) -> list[MarkerDesign]:
+        designs: list[MarkerDesign] = []
+        state = effect = 0
+        for spec, slug, centre in zip(self.spec.markers, self.slugs, self.centres, strict=False):
+            time = self.layout.time or "time"
+            designs.append(MarkerDesign(spec, slug, time, self.codings, centre, state, effect))
+            state, effect = state + len(designs[-1].state), effect + len(designs[-1].random)
+        return designs
+
+    @cached_property
+    def _effect_columns(self) -> dict[str, np.ndarray]:
+        """Extra state columns that hold bare random effects, for ``SharedEffects``."""
+        links = [link for hazard in self.spec.hazards for link in hazard.links]
+        shared = {link.marker for link in links if isinstance(link, SharedEffects)}
+        columns, first = {}, sum(len(marker.state) for marker in self.markers)
+        for marker in self.markers:
+            if marker.spec.name in shared:
+                columns[marker.spec.name] = first + np.arange(len(marker.random))
+                first += len(marker.random)
+        return columns
+
+    @cached_property
+    def hazards(self) -> list[HazardDesign]:
+        markers = {marker.spec.name: marker for marker in self.markers}
+        return [
+            HazardDesign(
+                spec, slug, self.codings, self.means, references,
+                self.strata.get(spec.strata or "", ()), markers, self._effect_columns, self.span,
+            )
+            for spec, slug, references in zip(
+                self.spec.hazards, self.slugs[len(markers) :], self.references, strict=True
+            )
+        ]  # fmt: skip
+
+    @cached_property
+    def effect_labels(self) -> list[str]:
+        return [label for marker in self.markers for label in marker.effect_labels]
+
+    @property
+    def n_effects(self) -> int:
+        return len(self.effect_labels)
+
+    @cached_property
+    def effect_of(self) -> np.ndarray:
+        """The random effect in each column of the state, or ``n_effects`` for none."""
+        effects = np.full(sum(len(marker.state) for marker in self.markers), self.n_effects)
+        for marker in self.markers:
+            effects[marker.state[marker.random]] = marker.effects
+        bare = [m.effects for m in self.markers if m.spec.name in self._effect_columns]
+        return np.concatenate([effects, *bare])
+
+    @cached_property
+    def slices(self) -> dict[str, np.ndarray]:
+        """The positions of each block. ``sigma`` is a log, ``baseline`` holds the coefficients of
+        the log hazard, and ``precision`` is Γ⁻¹ by rows."""
+        sizes = {}
+        for marker in self.markers:
+            sizes |= {f"{marker.slug}_coef": len(marker.labels), f"{marker.slug}_sigma": 1}
+        for hazard in self.hazards:
+            sizes[f"{hazard.slug}_coef"] = len(hazard.labels)
+            sizes[f"{hazard.slug}_association"] = len(hazard.association_labels)
+            sizes[f"{hazard.slug}_baseline"] = len(hazard.baseline_labels)
+        sizes["precision"] = self.n_effects**2
+        ends = np.cumsum(list(sizes.values()))
+        return dict(zip(sizes, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
+
+    @property
+    def n_parameters(self) -> int:
+        return sum(map(len, self.slices.values()))
+
+    def at(self, part: MarkerDesign | HazardDesign, name: str) -> np.ndarray:
+        return self.slices[f"{part.slug}_{name}"]
+
+    def states(
+        self, cohort: Cohort, parameters: np.ndarray, effects: np.ndarray, offsets: Any = None
+    ) -> np.ndarray:
+        """Every state column, (..., subject, column), from effects (..., subject, effect)."""
+        curves = [
+            marker.states(cohort, parameters[..., self.at(marker, "coef")], effects)
+            for marker in self.markers
+        ]
+        for index, curve in enumerate(curves if offsets is not None and offsets.size else ()):
+            curve[..., 0] += offsets[..., index]
+        bare = effects[..., self.effect_of[sum(len(marker.state) for marker in self.markers) :]]
+        return np.concatenate([*curves, bare], axis=-1)
+
+    def read(self, data: Histories) -> Cohort:
+        """Code any subjects as the training ones were. Without outcomes, all exit at the origin."""
+        columns = [column for coding in self.codings.values() for column in coding.columns]
+        frame = data.subject_covariates(dict.fromkeys([*columns, *self.strata]))
+        covariates = {text: coding.apply(frame, data.ids) for text, coding in self.codings.items()}
+        strata = {name: self._stratum(name, frame[name], data.ids) for name in self.strata}
+        visits = tuple(measurements(data, marker.name) for marker in self.spec.markers)
+        origin = np.full(data.n_subjects, self.span[0])
+        none = np.zeros((data.n_subjects, len(self.spec.hazards)), bool)
+        cohort = Cohort(data.ids, covariates, strata, visits, origin, origin, none)
+        if not isinstance(data, JointData):
+            return cohort
+        return replace(
+            cohort,
+            entry=origin if data.entry is None else data.entry,
+            exit=data.exit,
+            possible=data.possible(self.spec.causes, require_events=False),
+        )
+
+    def _stratum(self, name: str, values: Any, ids: np.ndarray) -> np.ndarray:
+        known = {label_key(level): code for code, level in enumerate(self.strata[name])}
+        index, found = values.factorize()
+        codes = np.array([known.get(label_key(value), -1) for value in found])[index]
+        if (codes < 0).any():
+            raise DataError(
+                f"Column {name!r} has the stratum {some(map(label_of, values[codes < 0].unique()))}, "
+                f"for id {some(ids[codes < 0])}. The fit knows {some(self.strata[name])}."
+            )
+        return codes
+
+    @cached_property
+    def _fingerprint(self) -> list[float]:
+        """Numbers that change if a component's code does."""
+        time = self.span[1] * np.linspace(0.013, 1, 23)
+        matrices = [marker.curve.value(time) for marker in self.markers]
+        for hazard in self.hazards:
+            matrices.append(hazard.spec.baseline.dense_basis(time))
+            matrices += [
+                link.lagged_features(marker.curve, time)
+                for link, marker, *_ in hazard.links
+                if isinstance(link, Association)
+            ]
+        return [float(np.abs(m).ravel() @ np.sqrt(np.arange(1, m.size + 1))) for m in matrices]
+
+    def to_record(self) -> dict[str, Any]:
+        return {
+            "spec": to_record(self.spec),
+            "layout": self.layout.to_record(),
+            "codings": [coding.to_record() for coding in self.codings.values()],
+            "means": [self.means[formula].tolist() for formula in self.codings],
+            "strata": self.strata,
+            "centres": self.centres,
+            "references": self.references,
+            "span": self.span,
+            "slugs": self.slugs,
+            "fingerprint": self._fingerprint,
+        }
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        codings = [Coding.from_record(coding) for coding in record["codings"]]
+        design = cls(
+            from_record(record["spec"]),
+            Layout.from_record(record["layout"]),
+            {coding.formula: coding for coding in codings},
+            {c.formula: np.array(m, float) for c, m in zip(codings, record["means"], strict=True)},
+            {name: tuple(levels) for name, levels in record["strata"].items()},
+            tuple(record["centres"]),
+            tuple(map(tuple, record["references"])),
+            tuple(record["span"]),
+        )
+        if not np.allclose(design._fingerprint, record["fingerprint"], rtol=1e-8, atol=0):
+            raise SpecError(
+                "A trajectory, baseline or association is not defined as it was when this fit was "
+                "made. Restore that class, or fit again."
+            )
+        return design
+
+
+def measurements(data: Histories, name: str) -> Visits:
+    values = data.marker(name)
+    seen = ~np.isnan(values)
+    return Visits(data.visit_subject[seen], data.visit_time[seen], values[seen])
+
+
+def formulas(spec: JointSpec) -> list[str]:
+    found = [text for m in spec.markers for text in (m.covariates, m.trajectory.by)]
+    for hazard in spec.hazards:
+        found += [hazard.covariates, *(getattr(link, "by", "") for link in hazard.links)]
+    return list(dict.fromkeys(map(str, ["", *found])))

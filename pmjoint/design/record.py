@@ -1,0 +1,57 @@
+"""How a model, and so every fit of it, describes itself: a JSON record and the cohort's arrays.
+
+They are ``pm.Data``, which survive ``model.copy()``, ``pm.sample`` and netCDF. Nothing is pickled.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pmjoint.design.cohort import Cohort, Visits
+from pmjoint.design.model import Design
+from pmjoint.errors import StorageError
+
+FORMAT_VERSION = 1
+RECORD = "pmjoint_record"
+
+
+def encode(record: dict[str, Any]) -> np.ndarray:
+    return np.frombuffer(json.dumps({"format": FORMAT_VERSION, **record}).encode(), np.uint8)
+
+
+def decode(values: np.ndarray) -> dict[str, Any]:
+    record = json.loads(np.asarray(values).astype(np.uint8).tobytes())
+    if record["format"] > FORMAT_VERSION:
+        raise StorageError(
+            f"This fit has format {record['format']}, and this pmjoint reads up to format "
+            f"{FORMAT_VERSION}. Upgrade pmjoint."
+        )
+    return record
+
+
+def cohort_arrays(cohort: Cohort) -> dict[str, np.ndarray]:
+    arrays = {
+        "pmjoint_follow_up": np.column_stack([cohort.entry, cohort.exit, *cohort.strata.values()]),
+        "pmjoint_covariates": np.hstack(list(cohort.covariates.values())),
+        "pmjoint_possible": cohort.possible.astype(float),
+    }
+    arrays |= {f"pmjoint_visits_{m}": np.column_stack(v) for m, v in enumerate(cohort.visits)}
+    return {name: array for name, array in arrays.items() if array.size}
+
+
+def read_cohort(design: Design, ids: np.ndarray, arrays: Mapping[Any, Any]) -> Cohort:
+    entry, exit, *strata = np.asarray(arrays["pmjoint_follow_up"]).T.copy()
+    matrix = np.asarray(arrays.get("pmjoint_covariates", np.empty((len(exit), 0))))
+    ends = np.cumsum([len(coding.names) for coding in design.codings.values()])
+    tables = [np.asarray(arrays[f"pmjoint_visits_{m}"]).T.copy() for m in range(len(design.markers))]
+    return Cohort(
+        ids,
+        dict(zip(design.codings, np.split(matrix, ends[:-1], axis=1), strict=True)),
+        {name: codes.astype(int) for name, codes in zip(design.strata, strata, strict=True)},
+        tuple(Visits(subject.astype(int), time, value) for subject, time, value in tables),
+        entry,
+        exit,
+        np.asarray(arrays["pmjoint_possible"]) > 0,
+    )

@@ -1,0 +1,1 @@
+"""Quadrature rules and compiled kernels. Nothing here knows about specs, tables or PyMC."""

@@ -1,0 +1,115 @@
+"""Hazards at any times, in NumPy, for subjects whose effects are known."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from pmjoint.design.cohort import Cohort
+from pmjoint.design.hazards import NO_COLUMN, HazardDesign
+from pmjoint.design.model import Design
+from pmjoint.numerics.quadrature import Grid
+
+_DRAWS_AT_ONCE = 20
+
+
+def predictors(
+    design: Design,
+    cause: int,
+    cohort: Cohort,
+    parameters: np.ndarray,
+    states: np.ndarray,
+    offsets: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """A log hazard's constant (draw, subject), and its features' weights (draw, subject, feature)."""
+    hazard = design.hazards[cause]
+    centred = cohort.covariates[hazard.formula] - hazard.means[hazard.formula]
+    constant = parameters[:, design.at(hazard, "coef")] @ centred.T
+    if offsets is not None:
+        constant += offsets[..., len(design.markers) + cause]
+    columns, terms = hazard.feature_index
+    weights = states[..., columns]
+    weights[..., columns == NO_COLUMN] = 1
+    return constant, weights * parameters[:, None, design.at(hazard, "association")[terms]]
+
+
+def log_hazards(
+    design: Design,
+    cohort: Cohort,
+    time: np.ndarray,
+    parameters: np.ndarray,
+    effects: np.ndarray,
+    offsets: np.ndarray | None = None,
+) -> np.ndarray:
+    """At one time for each subject: (draw, subject, cause)."""
+    states, logs = design.states(cohort, parameters, effects, offsets), []
+    for k, hazard in enumerate(design.hazards):
+        constant, weights = predictors(design, k, cohort, parameters, states, offsets)
+        baseline = hazard.baseline(time, hazard.stratum(cohort)) @ parameters[:, design.at(hazard, "baseline")].T
+        features = hazard.features(time, hazard.modifiers(cohort, np.arange(len(cohort))))
+        logs.append(baseline.T + constant + np.einsum("ij,dij->di", features, weights))
+    return np.stack(logs, axis=-1)
+
+
+class SubjectHazard(NamedTuple):
+    """One cause's hazard for each subject: the baseline, a constant, and weighted features."""
+
+    hazard: HazardDesign
+    cohort: Cohort
+    baseline: np.ndarray
+    constant: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def means(
+        cls,
+        design: Design,
+        cohort: Cohort,
+        parameters: np.ndarray,
+        effects: np.ndarray,
+        offsets: np.ndarray | None = None,
+    ) -> list[Self]:
+        """For each cause, the hazard whose log is the mean over the draws; there may be just one."""
+        constants, weights = [0.0] * len(design.hazards), [0.0] * len(design.hazards)
+        for rows in np.array_split(np.arange(len(parameters)), -(-len(parameters) // _DRAWS_AT_ONCE)):
+            added = None if offsets is None else offsets[rows]
+            states = design.states(cohort, parameters[rows], effects[rows], added)
+            for k in range(len(design.hazards)):
+                constant, weight = predictors(design, k, cohort, parameters[rows], states, added)
+                constants[k] += constant.sum(axis=0) / len(parameters)
+                weights[k] += weight.sum(axis=0) / len(parameters)
+        baselines = [parameters[:, design.at(hazard, "baseline")].mean(axis=0) for hazard in design.hazards]
+        parts: Any = zip(design.hazards, baselines, constants, weights, strict=True)
+        return [cls(hazard, cohort, *rest) for hazard, *rest in parts]
+
+    def log_hazard(self, subjects: np.ndarray, time: np.ndarray) -> np.ndarray:
+        """``time`` has one value for each of ``subjects``, or one for all."""
+        hazard = self.hazard
+        if hazard.strata or hazard.interactions:
+            time = np.broadcast_to(time, subjects.shape)
+        baseline = hazard.baseline(time, hazard.stratum(self.cohort)[subjects]) @ self.baseline
+        features = hazard.features(time, hazard.modifiers(self.cohort, subjects))
+        return baseline + self.constant[subjects] + np.einsum("...j,...j->...", features, self.weights[subjects])
+
+    def integral(
+        self, grid: Grid, interval: int, subjects: np.ndarray, start: np.ndarray, stop: np.ndarray
+    ) -> np.ndarray:
+        """The cumulative hazard over the part of each (start, stop] that is in one interval."""
+        low, high = grid.edges[interval : interval + 2]
+        start, stop, result = np.clip(start, low, high), np.clip(stop, low, high), np.zeros(len(subjects))
+        whole = (start == low) & (stop == high)
+        for rows, first, last in (
+            (whole, np.array([low]), np.array([high])),
+            (part := ~whole & (stop > start), start[part], stop[part]),
+        ):
+            if rows.any():
+                _, times, weights = grid.nodes(first[None], last[None], grid.counts[[interval]])
+                with np.errstate(over="ignore"):
+                    result[rows] = sum(
+                        weight * np.exp(self.log_hazard(subjects[rows], time))
+                        for time, weight in zip(times, weights, strict=True)
+                    )
+        return result
+
+    def cumulative(self, grid: Grid, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
+        subjects, intervals = np.arange(len(stop)), range(len(grid.counts))
+        return np.sum([self.integral(grid, j, subjects, start, stop) for j in intervals], axis=0)

@@ -1,0 +1,165 @@
+"""Call the kernel from Python, and find how finely a likelihood must be integrated."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pmjoint.design.cohort import Cohort
+from pmjoint.design.model import Design
+from pmjoint.numerics import kernel
+from pmjoint.numerics.program import Program
+from pmjoint.numerics.quadrature import ORDERS, n_rules
+from pmjoint.numerics.sites import find_sites
+from pmjoint.numerics.translate import BARE, SAMPLED, Plan, site_columns, translate
+from pmjoint.numerics.units import Units
+
+HAZARD_TOLERANCE = 1e-6
+"""The relative error allowed in a cumulative hazard."""
+DENSITY, SCORE = 0, 1
+NONE = np.empty((0, 0))
+_CHECKED_UNITS = 1_000
+
+
+class Pointwise(NamedTuple):
+    density: np.ndarray
+    score: np.ndarray
+    effects: np.ndarray
+
+
+def _c(array: np.ndarray) -> np.ndarray:
+    # One array layout, so one compiled version of the kernel.
+    return np.require(array, float, "CW")
+
+
+def pointwise(
+    program: Program,
+    count: int,
+    parameters: np.ndarray,
+    effects: np.ndarray = NONE,
+    offsets: np.ndarray = NONE,
+    mode: int = kernel.VALUE,
+) -> Pointwise:
+    """Each unit's log density and score. Sampled units take ``effects`` (e), and give back b."""
+    out, drawn = np.empty((count, 2)), np.empty(effects.shape)
+    inputs = (_c(parameters), _c(effects), _c(offsets))
+    kernel.evaluate(mode, *inputs, *program, np.empty(0), out, drawn, NONE)
+    return Pointwise(out[:, DENSITY], out[:, SCORE], drawn)
+
+
+def gradient(
+    program: Program, parameters: np.ndarray, effects: np.ndarray = NONE, offsets: np.ndarray = NONE
+) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
+    """The total log density, and its gradient in each input."""
+    inputs = (_c(parameters), _c(effects), _c(offsets))
+    d_parameters, d_effects, d_offsets = (np.empty(array.shape) for array in inputs)
+    density = kernel.evaluate(
+        kernel.GRADIENT, *inputs, *program, d_parameters, NONE, d_effects, d_offsets
+    )
+    return density, d_parameters, d_effects, d_offsets
+
+
+class Likelihood(NamedTuple):
+    """The likelihood of some units of a cohort. ``offsets`` are typical values of any added terms."""
+
+    design: Design
+    cohort: Cohort
+    units: Units
+    offsets: np.ndarray = NONE
+
+    def take(self, index: np.ndarray) -> "Likelihood":
+        return self._replace(units=self.units.take(index))
+
+    def program(self, plan: Plan) -> Program:
+        return translate(self.design, self.cohort, self.units, plan, bool(self.offsets.size))
+
+    def plan(self, orders: tuple[int, ...], level: int, sites: np.ndarray | None = None) -> Plan:
+        return Plan(orders, np.full(self.units.count, level), sites)
+
+    def unit_offsets(self, offsets: np.ndarray) -> np.ndarray:
+        return offsets[self.units.subject] if offsets.size else NONE
+
+    def values(self, plan: Plan, points: np.ndarray, column: int = DENSITY) -> np.ndarray:
+        """(point, unit), with the effects integrated out."""
+        program, offsets = self.program(plan), self.unit_offsets(self.offsets)
+        return np.array([pointwise(program, self.units.count, p, NONE, offsets)[column] for p in points])
+
+    def sites(self, program: Program, parameters: np.ndarray) -> np.ndarray | None:
+        """Each unit's site at those parameters, from a program that has none."""
+        columns = site_columns(self.design)
+        if not len(columns):
+            return None
+        out = np.empty((self.units.count, len(columns) * (len(columns) + 1)))
+        find_sites(_c(parameters), _c(self.unit_offsets(self.offsets)), *program, columns, out)
+        # A site only places the nodes, so one that overflowed can be left out.
+        out[~np.isfinite(out).all(axis=1)] = 0
+        return out
+
+    def sited(self, orders: tuple[int, ...], parameters: np.ndarray, level: int) -> Plan:
+        return self.plan(orders, level, self.sites(self.program(self.plan(orders, BARE)), parameters))
+
+    def orders(self, points: np.ndarray, tolerance: float = HAZARD_TOLERANCE) -> tuple[int, ...]:
+        """The coarsest time grids that agree with much finer ones, for effects drawn at each point."""
+        rng = np.random.default_rng(0)
+        count = min(self.units.count, _CHECKED_UNITS)
+        some = self.take(rng.permutation(self.units.count)[:count])
+        plan = some.sited((5,) * len(self.design.hazards), points.mean(axis=0), SAMPLED)
+        program, offsets = some.program(plan), some.unit_offsets(self.offsets)
+        noise = rng.standard_normal((len(points), count, self.design.n_effects))
+        effects = [pointwise(program, count, p, e, offsets).effects for p, e in zip(points, noise, strict=True)]
+        # With no events and no visits, minus the score is the cumulative hazard.
+        at_risk = some.units._replace(middle=some.units.start, possible=some.units.possible & False)
+        bare = some._replace(units=at_risk)
+
+        def cumulative(order: int) -> np.ndarray:
+            """(cause, point, unit); a cause is switched off by a hugely negative level."""
+            program = bare.program(bare.plan((order,) * len(self.design.hazards), SAMPLED))
+            return -np.array([
+                [pointwise(program, count, _alone(self.design, k, p), b, offsets, kernel.GIVEN).score
+                 for p, b in zip(points, effects, strict=True)]
+                for k in range(len(self.design.hazards))
+            ])  # fmt: skip
+
+        chosen, coarse = np.zeros(len(self.design.hazards), int), cumulative(ORDERS[0])
+        for order, finer in zip(ORDERS, ORDERS[1:], strict=False):
+            fine = cumulative(finer)
+            error = np.abs(coarse - fine) / (np.abs(fine) + 1e-12)
+            # Half the tolerance, since the finer grid has an error of its own.
+            chosen[(chosen == 0) & (error.max(axis=(1, 2)) <= tolerance / 2)] = order
+            if chosen.all():
+                break
+            coarse = fine
+        return tuple(int(order or ORDERS[-1]) for order in chosen)
+
+    def levels(
+        self, plan: Plan, points: np.ndarray, tolerance: float, column: int = DENSITY
+    ) -> tuple[Plan, np.ndarray]:
+        """Give each unit the coarsest rule that agrees with the next, and the error then left."""
+        count, top = self.units.count, n_rules(self.design.n_effects) - 1
+        if plan.sites is None:
+            return self.plan(plan.orders, BARE), np.zeros(count)
+        levels, errors, open_units = np.zeros(count, int), np.zeros(count), np.arange(count)
+
+        def values(level: int) -> np.ndarray:
+            part = plan.take(open_units)._replace(levels=np.full(len(open_units), level))
+            return self.take(open_units).values(part, points, column)
+
+        coarse = {BARE: values(BARE), 0: values(0)}
+        for level in range(1, top + 1):
+            fine, settled = values(level), np.zeros(len(open_units), bool)
+            for candidate, estimate in coarse.items():
+                error = np.nan_to_num(np.abs(estimate - fine).max(axis=0), nan=np.inf)
+                levels[open_units[~settled]] = np.where(error <= tolerance, candidate, level)[~settled]
+                errors[open_units[~settled]] = error[~settled]
+                settled |= error <= tolerance
+            open_units, coarse = open_units[~settled], {level: fine[:, ~settled]}
+            if not len(open_units):
+                break
+        return plan._replace(levels=levels), errors
+
+
+def _alone(design: Design, cause: int, parameters: np.ndarray) -> np.ndarray:
+    parameters = parameters.copy()
+    for k, hazard in enumerate(design.hazards):
+        if k != cause:
+            parameters[design.at(hazard, "baseline")] -= 300 * hazard.level
+    return parameters

@@ -1,0 +1,37 @@
+"""The mode of a smooth log density and the curvature there, from its gradient alone."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import optimize
+
+Density = Callable[[np.ndarray], tuple[float, np.ndarray]]
+
+
+def climb(density: Density, start: np.ndarray, root: np.ndarray, iterations: int) -> np.ndarray:
+    """Go uphill from ``start``. ``root @ root.T`` is a guess at the covariance."""
+
+    def objective(z: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = density(start + root @ z)
+        if not (np.isfinite(value) and np.isfinite(gradient).all()):
+            # A bowl around the start sends the line search back from where the density fails.
+            return 1e3 * (1 + z @ z), 2e3 * z
+        return first - value, -root.T @ gradient
+
+    first = density(start)[0]
+    options = {"maxiter": iterations, "gtol": 0.02, "ftol": 1e-12, "maxcor": 30}
+    result = optimize.minimize(objective, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options)
+    return start + root @ result.x
+
+
+def covariance_root(density: Density, point: np.ndarray, root: np.ndarray, floor: float) -> np.ndarray:
+    """A better ``root``, from differences of the gradient along the columns of the present one.
+
+    No direction's SD grows by more than ``1 / floor``, whatever the curvature away from a mode.
+    """
+    step, centre = 1e-3, density(point)[1]
+    change = np.array([density(point + step * column)[1] - centre for column in root.T])
+    curvature = np.nan_to_num(-change @ root / step, nan=0, posinf=0, neginf=0)
+    values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
+    # The symmetric root keeps each new coordinate close to an old one.
+    return root @ (vectors / np.maximum(np.sqrt(np.abs(values)), floor)) @ vectors.T

@@ -1,0 +1,139 @@
+"""A quick approximate fit. It supplies starting values and sites, and tests the quadrature.
+
+Nothing in the posterior depends on it: it only chooses coordinates and nodes.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from pmjoint.components.priors import Prior
+from pmjoint.design.effects import EffectStructure
+from pmjoint.design.priors import WEAK, Block, Free, Scale
+from pmjoint.design.variables import cholesky_factor
+from pmjoint.errors import FitError
+from pmjoint.numerics.likelihood import Likelihood, gradient
+from pmjoint.numerics.optimise import climb, covariance_root
+from pmjoint.numerics.translate import BARE
+
+_ORDER = 4
+_POINTS = 4
+
+
+class Pilot(NamedTuple):
+    """``free`` and ``information`` are by block: each coordinate's estimate, and the precision that
+    the data alone give it. ``points`` are parameters scattered as widely as the posterior."""
+
+    parameters: np.ndarray
+    free: dict[str, np.ndarray]
+    information: dict[str, np.ndarray]
+    pull: dict[str, np.ndarray]
+    points: np.ndarray
+
+
+def _gaussian(free: Free) -> tuple[float, float]:
+    """A normal stand-in for a coordinate's prior."""
+    prior = free.prior
+    if isinstance(prior, Scale):
+        typical = prior.prior.parameters.get("sigma", 1.0) if isinstance(prior.prior, Prior) else 2.0
+        return 0.0, 0.4 * typical * free.unit
+    if prior.distribution == "Normal" and free.link == "identity":
+        return prior.parameters.get("mu", 0.0), prior.parameters.get("sigma", 1.0)
+    return free.start, (WEAK if free.link == "shape" else 4 * WEAK) * free.unit
+
+
+@dataclass
+class _Coordinates:
+    """The blocks' free coordinates, each marker's log σ, then the entries of the precision's factor."""
+
+    likelihood: Likelihood
+    blocks: list[Block]
+    structure: EffectStructure
+
+    def __post_init__(self) -> None:
+        design, cohort, structure = self.likelihood.design, self.likelihood.cohort, self.structure
+        q = design.n_effects
+        self.free = [free for block in self.blocks for free in block.free]
+        sigmas = np.log([visits.value.std() / 2 for visits in cohort.visits])
+        rows, columns = np.nonzero(np.tril(structure.correlated, -1))
+        ties = np.eye(q)[:, np.unique(structure.same_sd)][structure.same_sd]
+        self.mixing = linalg.block_diag(
+            *(block.mixing for block in self.blocks), np.eye(len(sigmas)), ties, np.eye(len(rows))
+        )
+        entries = design.slices["precision"].reshape(q, q)
+        self.positions = np.concatenate([
+            *(block.positions for block in self.blocks),
+            *(design.at(marker, "sigma") for marker in design.markers),
+            entries.diagonal(), entries[rows, columns],
+        ])  # fmt: skip
+        self.diagonal = entries.diagonal()
+        logs = -np.log(structure.units / 2)[np.unique(structure.same_sd)]
+        lower = 1 / structure.units[columns]
+        means, sds = np.array([_gaussian(free) for free in self.free]).T
+        self.mean = np.r_[means, sigmas, logs, 0 * lower]
+        self.sd = np.r_[sds, 3 + 0 * sigmas, 1.5 + 0 * logs, 10 * lower]
+        self.start = np.r_[[free.start for free in self.free], self.mean[len(means) :]]
+        units = np.r_[[free.unit for free in self.free], 1 + 0 * sigmas, 1 + 0 * logs, 2 * lower]
+        self.scale = np.minimum(units / np.sqrt(cohort.possible.any(axis=1).sum()), self.sd)
+        self.star = [(j, f.effect, sds[j]) for j, f in enumerate(self.free) if f.effect is not None]
+        self.restandardise(self.start)
+        for j, *_ in self.star:
+            self.scale[j] *= self.sd[j] / sds[j]
+
+    def restandardise(self, point: np.ndarray) -> None:
+        """The pilot works with α, so a prior on α* is rescaled as the effects' SDs are learnt."""
+        sds = np.linalg.norm(cholesky_factor(self.likelihood.design, self.parameters(point)), axis=1)
+        for j, effect, sd in self.star:
+            self.mean[j], self.sd[j] = 0.0, max(sd, 1.0) / sds[effect]
+
+    def parameters(self, point: np.ndarray) -> np.ndarray:
+        parameters = np.zeros(self.likelihood.design.n_parameters)
+        parameters[self.positions] = self.mixing @ point
+        parameters[self.diagonal] = np.exp(np.clip(parameters[self.diagonal], -200, 200))
+        return parameters
+
+    def density(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        parameters, standard = self.parameters(point), (point - self.mean) / self.sd
+        value, change, *_ = gradient(self.program, parameters)
+        with np.errstate(all="ignore"):
+            change[self.diagonal] *= parameters[self.diagonal]
+            return value - standard @ standard / 2, change[self.positions] @ self.mixing - standard / self.sd
+
+
+def pilot_fit(likelihood: Likelihood, blocks: list[Block], structure: EffectStructure) -> Pilot:
+    space = _Coordinates(likelihood, blocks, structure)
+    orders = tuple(
+        1 if hazard.is_constant and set(hazard.spec.baseline.links()) == {"rate"} else _ORDER
+        for hazard in likelihood.design.hazards
+    )
+    bare = space.program = likelihood.program(likelihood.plan(orders, BARE))
+    point, root = space.start, np.diag(space.scale)
+    if not np.isfinite(space.density(point)[0]):
+        raise FitError(
+            "The likelihood cannot be computed at the first guess. Look for a custom basis that is "
+            "not finite, or for values of very different sizes in one marker."
+        )
+    point = climb(space.density, point, root, 30)
+    for _ in range(2):
+        sites = likelihood.sites(bare, space.parameters(point))
+        space.program = likelihood.program(likelihood.plan(orders, 0, sites))
+        space.restandardise(point)
+        root = covariance_root(space.density, point, root, 0.03)
+        previous, point = point, climb(space.density, point, root, 60)
+        if np.abs(np.linalg.solve(root, point - previous)).max() < 1:
+            break
+
+    inverse = np.linalg.inv(root)
+    information = np.maximum((inverse**2).sum(axis=0) - space.sd**-2, 0)
+    # The data's log likelihood in one coordinate x is about pull × x − information × x² / 2.
+    pull = information * point + (point - space.mean) / space.sd**2
+    noise = np.random.default_rng(0).standard_normal((_POINTS // 2, len(point))) @ root.T
+    ends = np.cumsum([len(block.free) for block in blocks])
+
+    def by_block(values: np.ndarray) -> dict[str, np.ndarray]:
+        return dict(zip([block.name for block in blocks], np.split(values, ends), strict=False))
+
+    points = np.array([space.parameters(point + change) for change in [*noise, *-noise]])
+    return Pilot(space.parameters(point), by_block(point), by_block(information), by_block(pull), points)

@@ -1,0 +1,119 @@
+"""Quadrature rules: over time for cumulative hazards, and over standard normal effects."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from scipy import special
+
+from pmjoint.design.hazards import HazardDesign
+
+ORDERS = (1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 26)
+"""The numbers of nodes that may be put in a grid's longest interval."""
+_SINGULAR_NODES = 3  # times as many in an interval that starts at a singularity
+_SINGULAR_POWER = 8
+_MOST_NODES = 2_200
+
+
+@cache
+def _legendre() -> np.ndarray:
+    """Nodes and weights on (0, 1): (2, number of nodes, node)."""
+    most = ORDERS[-1] * _SINGULAR_NODES
+    table = np.zeros((2, most + 1, most))
+    for count in range(1, most + 1):
+        table[:, count, :count] = special.roots_sh_legendre(count)
+    return table
+
+
+def ragged(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Every ``range(start, stop)`` end to end, as (which range, value)."""
+    counts = np.maximum(stops - starts, 0)
+    which = np.repeat(np.arange(len(counts)), counts)
+    return which, np.arange(len(which)) - (np.cumsum(counts) - counts - starts)[which]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Intervals on which a log hazard is smooth, with the Gauss-Legendre nodes for each."""
+
+    edges: np.ndarray
+    counts: np.ndarray
+    singular: bool
+
+    def interval(self, time: np.ndarray) -> np.ndarray:
+        """Intervals close on the right."""
+        return np.clip(np.searchsorted(self.edges, time) - 1, 0, len(self.counts) - 1)
+
+    def nodes(
+        self, low: np.ndarray, high: np.ndarray, counts: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Expand rows of ``low`` and ``high`` (row, lane) to (row of origin, time, weight)."""
+        row, node = ragged(np.zeros_like(counts), counts)
+        share, weight = _legendre()[:, counts[row], node, None]
+        low, length = low[row], (high - low)[row]
+        if self.singular:
+            # In t^(1/8) a power of t is smooth enough for Gauss-Legendre, whatever the shape.
+            power = 1 / _SINGULAR_POWER
+            near = low < self.edges[1] if self.edges[0] < self.edges[1] / 4 else np.zeros_like(low, bool)
+            first, width = low**power, (low + length) ** power - low**power
+            root = first + share * width
+            time = np.where(near, root**_SINGULAR_POWER, low + share * length)
+            stretch = np.where(near, width * _SINGULAR_POWER * root ** (_SINGULAR_POWER - 1), length)
+            return row, np.where(time > 0, time, self.edges[1]), weight * stretch
+        return row, low + share * length, weight * length
+
+
+def time_grid(hazard: HazardDesign, order: int, until: float = 0.0) -> Grid:
+    """The grid for a hazard. Up to the end of follow-up it does not depend on ``until``."""
+    start, end = hazard.span
+    longest = (end - start) / 2
+    singular = hazard.spec.baseline.singular
+    edges = [[start, end], hazard.breaks, np.arange(end, until + longest, longest)]
+    edges = np.unique(np.concatenate(edges))
+    edges = edges[(edges >= start) & (edges <= max(end, edges[np.searchsorted(edges, min(until, edges[-1]))]))]
+    while True:
+        low, high = edges[:-1], edges[1:]
+        wide = high - low > longest * (1 + 1e-9)
+        # Away from its singularity a power of t needs intervals of bounded ratio.
+        steep = singular & (low < high / 4) & ((low > start) | (high > end / 16))
+        if not (wide | steep).any():
+            break
+        edges = np.unique(np.r_[edges, np.where(steep, high / 4, (low + high) / 2)[wide | steep]])
+    lengths = np.diff(edges)
+    relative = np.minimum(lengths / lengths[edges[1:] <= end].max(), 2)
+    counts = np.ceil(order * relative ** (1 / 3) - 1e-9).astype(int).clip(min(order, 2), ORDERS[-1])
+    if singular:
+        counts = np.maximum(counts, order)
+        counts[0] *= _SINGULAR_NODES
+    return Grid(edges, counts, singular)
+
+
+@cache
+def _sizes(q: int) -> tuple[int, ...]:
+    if q > 3:
+        return tuple(2**power for power in range(5, 12) if 2**power >= 4 * q)
+    return tuple(n for n in (3, 5, 7, 9, 13, 17, 23, 31, 43) if n**q <= _MOST_NODES)
+
+
+def n_rules(q: int) -> int:
+    return len(_sizes(q)) if q else 1
+
+
+@cache
+def effect_rule(q: int, level: int) -> np.ndarray:
+    """Nodes for N(0, I) with their log weights: (node, q + 1). Higher levels are finer.
+
+    Up to three effects they are products of Gauss-Hermite rules. Beyond, they are quasi-random, in
+    mirrored pairs and with exactly the right covariance.
+    """
+    size = _sizes(q)[level]
+    if q <= 3:
+        nodes, weights = special.roots_hermitenorm(size)
+        index = np.indices((size,) * q).reshape(q, size**q).T
+        log_weights = np.log(weights / weights.sum())[index].sum(axis=1)
+        return np.column_stack([nodes[index], log_weights])
+    from scipy.stats import qmc  # slow to import, and seldom needed
+
+    half = special.ndtri(qmc.Sobol(q, rng=level).random(size // 2))
+    half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T
+    return np.column_stack([np.vstack([half, -half]), np.full(size, -np.log(size))])

@@ -1,0 +1,124 @@
+"""Read a fit's description of itself."""
+
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from pmjoint.components.base import REGISTRY
+from pmjoint.describe import Description
+from pmjoint.design.cohort import Cohort
+from pmjoint.design.model import Design
+from pmjoint.design.record import RECORD, decode, read_cohort
+from pmjoint.design.variables import parameter_vector, variable_labels
+from pmjoint.errors import FitError
+from pmjoint.numerics.likelihood import NONE
+
+
+@lru_cache(maxsize=16)
+def _read_design(record: bytes, classes: tuple[type, ...]) -> Design:
+    """``classes`` is only part of the key, so that redefining a component is noticed."""
+    return Design.from_record(decode(np.frombuffer(record, np.uint8))["design"])
+
+
+class Fit:
+    """A view of a DataTree as a design, a cohort and draws of the likelihood's parameters."""
+
+    def __init__(self, idata: xr.DataTree) -> None:
+        groups = idata.children if isinstance(idata, xr.DataTree) else {}
+        if "posterior" not in groups or RECORD not in groups.get("constant_data", ()):
+            raise FitError(
+                "This is not a pmjoint fit. Pass the whole DataTree that sample returned, with its "
+                "posterior and constant_data groups."
+            )
+        self.idata, self.posterior = idata, idata["posterior"].to_dataset()
+        if not {"chain", "draw"} <= set(self.posterior.dims):
+            raise FitError("The posterior needs its chain and draw dimensions: select with lists.")
+        values = idata["constant_data"][RECORD].to_numpy().astype(np.uint8)
+        self.record = decode(values)
+        self.design = _read_design(values.tobytes(), tuple(REGISTRY.values()))
+        self.shape = (self.posterior.sizes["chain"], self.posterior.sizes["draw"])
+        self.n_draws = self.shape[0] * self.shape[1]
+
+    @cached_property
+    def cohort(self) -> Cohort:
+        if "pmjoint_follow_up" not in self.idata["constant_data"]:
+            raise FitError("This needs the patients' data, and the fit was saved without them.")
+        data = self.idata["constant_data"].to_dataset()
+        ids = data["subject"].to_numpy()
+        cohort = read_cohort(self.design, ids if ids.dtype.kind == "i" else ids.astype(str), data)
+        if not np.array_equal(data["pmjoint_position"], np.arange(len(cohort.exit))):
+            raise FitError("This fit's subjects have been reordered or cut. Pass the whole fit.")
+        return cohort
+
+    def values(self, name: str) -> np.ndarray:
+        """(chain, draw, ...), with its terms in the design's order whatever the user has selected."""
+        if name not in self.posterior:
+            raise FitError(f"The posterior has no {name!r}. Keep all of pmjoint's variables in it.")
+        array = self.posterior[name].transpose("chain", "draw", ...)
+        labels = variable_labels(self.design).get(name)
+        labels = self.design.effect_labels if name == "effect_chol" else labels
+        if labels and any(array[dim].to_numpy().tolist() != labels for dim in array.dims[2:]):
+            raise FitError(f"The terms of {name!r} have been reordered or cut. Pass the whole fit.")
+        return array.to_numpy()
+
+    @cached_property
+    def parameters(self) -> np.ndarray:
+        """(chain, draw, parameter)."""
+        names = [*variable_labels(self.design), *["effect_chol"] * bool(self.design.markers)]
+        return parameter_vector(self.design, {name: self.values(name) for name in names})
+
+    @cached_property
+    def centre(self) -> np.ndarray:
+        return self.parameters.mean(axis=(0, 1))
+
+    def spread(self, count: int) -> np.ndarray:
+        """``count`` draws from all over the chains: (draw, parameter)."""
+        flat = self.parameters.reshape(self.n_draws, -1)
+        return flat[np.linspace(0, self.n_draws - 1, count).astype(int)]
+
+    @property
+    def orders(self) -> tuple[int, ...]:
+        return tuple(self.record["orders"])
+
+    def thinned(self, at_least: int) -> np.ndarray:
+        """Evenly spaced positions in each chain that give at least so many draws in all."""
+        per_chain = min(-(-at_least // self.shape[0]), self.shape[1])
+        return np.arange(per_chain) * self.shape[1] // per_chain
+
+    def draws(self, positions: np.ndarray) -> np.ndarray:
+        """(chain × position, parameter)."""
+        return self.parameters[:, positions].reshape(-1, self.design.n_parameters)
+
+    def offsets(self, positions: Any, subjects: Any = slice(None)) -> np.ndarray | None:
+        """The user's added terms, if any: (chain × position, subject, marker or cause)."""
+        if not (added := self.record["added_terms"]):
+            return None
+        terms = {name: self.values(name)[:, positions][:, :, subjects] for name in added}
+        zero = np.zeros_like(terms[added[0]])
+        stacked = np.stack([terms.get(f"{slug}_added", zero) for slug in self.design.slugs], axis=-1)
+        return stacked.reshape(-1, *stacked.shape[2:])
+
+    @cached_property
+    def typical_offsets(self) -> np.ndarray:
+        offsets = self.offsets(self.thinned(100))
+        return NONE if offsets is None else offsets.mean(axis=0)
+
+    def refuse_added_terms(self, what: str) -> None:
+        if added := self.record["added_terms"]:
+            raise FitError(
+                f"{what} cannot allow for the term {added[0]!r} that was added to this model, "
+                "because only the PyMC graph knows how to compute it."
+            )
+
+    def coords(self, positions: np.ndarray) -> dict[str, np.ndarray]:
+        return {"chain": self.posterior["chain"].to_numpy(), "draw": self.posterior["draw"].to_numpy()[positions]}
+
+
+def describe(fit: pm.Model | xr.DataTree) -> Description:
+    """The equations of a model or fit, and every prior with the numbers that the data gave it."""
+    is_model = isinstance(fit, pm.Model) and RECORD in fit.named_vars
+    record = decode(fit[RECORD].get_value()) if is_model else Fit(fit).record
+    return Description(record["description"])

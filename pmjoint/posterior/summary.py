@@ -1,0 +1,143 @@
+"""Tables of estimates."""
+
+import re
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from arviz_stats.base import array_stats
+
+from pmjoint.components.base import choose
+from pmjoint.design.variables import move_baselines, named_variables
+from pmjoint.errors import SpecError
+from pmjoint.posterior.fit import Fit
+
+_RATIOS = ("coef", "association", "association_star")
+_OURS = re.compile(
+    r"coef|sigma|baseline|association(_star)?|(association_\d+_|population_)?smoothing"
+    r"|(coef_)?(ridge|horseshoe)(_\d+)?"
+)
+
+
+def _owner(fit: Fit, name: str) -> str:
+    """The slug of the marker or cause that a variable belongs to, if any."""
+    slugs = [slug for slug in fit.design.slugs if _OURS.fullmatch(name.removeprefix(f"{slug}_"))]
+    return max((slug for slug in slugs if name.startswith(f"{slug}_")), key=len, default="")
+
+
+def _label(fit: Fit, slug: str) -> str:
+    """The original label, unless a marker and a cause share it and need their slugs to differ."""
+    spec = fit.design.spec
+    originals = [*(marker.name for marker in spec.markers), *spec.causes]
+    original = originals[fit.design.slugs.index(slug)]
+    return original if originals.count(original) == 1 else slug
+
+
+def reported_names(fit: Fit, own_only: bool = False) -> list[str]:
+    """The population variables: pmjoint's, and unless ``own_only`` the user's too."""
+    names = [str(name) for name, array in fit.posterior.items() if "subject" not in array.dims]
+    ours = [n for n in names if _owner(fit, n) or n in ("effect_sd", "effect_corr", "effect_chol")]
+    theirs = [name for name in names if name not in ours and not re.search(r"_raw(_\d+)?$", name)]
+    return ours if own_only else ours + theirs
+
+
+def labelled_draws(fit: Fit, baseline_at: str = "reference") -> dict[str, np.ndarray]:
+    """Every population parameter's draws (chain, draw), by its label in tables."""
+    choose("baseline_at", baseline_at, ["reference", "zero"])
+    design, posterior = fit.design, fit.posterior
+    if baseline_at == "zero":
+        moved = named_variables(design, move_baselines(design, fit.parameters, -1))
+        names = [f"{hazard.slug}_baseline" for hazard in design.hazards]
+        posterior = posterior.assign({name: (fit.posterior[name].dims, moved[name]) for name in names})
+    draws = {}
+    for name in reported_names(fit):
+        slug, array = _owner(fit, name), posterior[name]
+        label = _label(fit, slug) if slug else ""
+        array = array.transpose("chain", "draw", ...)
+        terms, values = [array[dim].to_numpy() for dim in array.dims[2:]], array.to_numpy()
+        for index in np.ndindex(array.shape[2:]):
+            column = values[:, :, *index]
+            if name in ("effect_corr", "effect_chol") and (
+                index[1] > index[0] - (name == "effect_corr") or not column.any()
+            ):
+                continue  # fixed by the structure, or given twice
+            inside = ", ".join(str(term[j]) for term, j in zip(terms, index, strict=True))
+            draws[label + name.removeprefix(slug) + f"[{inside}]" * bool(index)] = column
+    return draws
+
+
+def _diagnostics(values: np.ndarray) -> dict[str, np.ndarray]:
+    """``values`` is (parameter, chain, draw)."""
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return {
+            "ess_bulk": array_stats.ess(values, method="bulk"),
+            "r_hat": array_stats.rhat(values) if values.shape[1] > 1 else np.full(len(values), np.nan),
+        }
+
+
+def convergence(idata: xr.DataTree) -> pd.DataFrame:
+    """Bulk ESS and R-hat of every population parameter that is not a constant."""
+    draws = {name: d for name, d in labelled_draws(Fit(idata)).items() if np.ptp(d) > 0 or "_coef" in name}
+    return pd.DataFrame(_diagnostics(np.array(list(draws.values()))), index=list(draws))
+
+
+def estimates(draws: dict[str, np.ndarray], prob: float) -> pd.DataFrame:
+    check_probability(prob)
+    values = np.array(list(draws.values()))
+    flat = values.reshape(len(values), -1)
+    lower, upper = array_stats.hdi(flat, prob, axis=-1).T
+    columns = {"mean": flat.mean(axis=1), "sd": flat.std(axis=1, ddof=1), "lower": lower, "upper": upper}
+    return pd.DataFrame(columns | _diagnostics(values), index=pd.Index(draws, name="parameter"))
+
+
+def check_probability(prob: float) -> None:
+    if not isinstance(prob, float) or not 0 < prob < 1:
+        raise SpecError(f"prob must lie between 0 and 1, such as 0.95, not {prob!r}.")
+
+
+def _insert_ratios(table: pd.DataFrame, name: str, rows: Any) -> pd.DataFrame:
+    with np.errstate(over="ignore"):
+        for place, (column, suffix) in enumerate((("mean", ""), ("lower", "_lower"), ("upper", "_upper"))):
+            table.insert(4 + place, name + suffix, np.exp(table[column].where(rows)))
+    return table
+
+
+def summary(
+    idata: xr.DataTree, *, prob: float = 0.95, baseline_at: Literal["reference", "zero"] = "reference"
+) -> pd.DataFrame:
+    """One row per population parameter, in the user's units.
+
+    ``lower`` and ``upper`` bound the highest-density interval. ``hr``, ``hr_lower`` and
+    ``hr_upper`` are the exponentials of the mean and of those bounds, for hazard coefficients and
+    associations. Baselines refer to the reference subject, or to covariates and markers of zero.
+    """
+    fit = Fit(idata)
+    table = estimates(labelled_draws(fit, baseline_at), prob)
+    causes = [_label(fit, hazard.slug) for hazard in fit.design.hazards]
+    ratios = tuple(f"{cause}_{kind}[" for cause in causes for kind in _RATIOS)
+    return _insert_ratios(table, "hr", table.index.str.startswith(ratios))
+
+
+def contrast(idata: xr.DataTree, first: Any, second: Any, *, prob: float = 0.95) -> pd.DataFrame:
+    """``first`` minus ``second`` for every coefficient and association that two causes both have.
+
+    ``ratio`` is the ratio of their hazard ratios, and ``p_positive`` the posterior probability that
+    the difference is above zero.
+    """
+    fit = Fit(idata)
+    slugs = [fit.design.hazards[fit.design.spec.cause_index(c)].slug for c in (first, second)]
+    draws = {}
+    for kind in _RATIOS:
+        names = [f"{slug}_{kind}" for slug in slugs]
+        if all(name in fit.posterior for name in names):
+            a, b = (
+                dict(zip(fit.posterior[f"{n}_term"].to_numpy(), np.moveaxis(fit.values(n), 2, 0), strict=True))
+                for n in names
+            )
+            draws |= {f"{kind}[{term}]": a[term] - b[term] for term in a if term in b}
+    if slugs[0] == slugs[1] or not draws:
+        raise SpecError("A contrast needs two different causes with a covariate or association in common.")
+    table = _insert_ratios(estimates(draws, prob), "ratio", np.ones(len(draws), bool))
+    table.insert(7, "p_positive", [(values > 0).mean() for values in draws.values()])
+    return table

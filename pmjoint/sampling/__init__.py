@@ -1,0 +1,1 @@
+"""Run nutpie on a joint model, and check the result."""

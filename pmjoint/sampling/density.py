@@ -1,0 +1,86 @@
+"""A model's log density and gradient as one compiled function, reused by models of the same form."""
+
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+from pymc.pytensorf import compile as compile_graph
+from pytensor.compile import SharedVariable
+from pytensor.graph import clone_replace, rewrite_graph, vectorize_graph
+from pytensor.graph.basic import equal_computations
+from pytensor.graph.traversal import graph_inputs
+
+from pmjoint.build.priors import PYTHON
+
+
+class _Compiled(NamedTuple):
+    inputs: list[Any]
+    logp: Any
+    function: Callable
+
+
+_RECENT: deque[_Compiled] = deque(maxlen=32)
+_COMPILING = threading.Lock()  # PyTensor's and PyMC's global state is not made for threads
+
+
+@dataclass(frozen=True)
+class Density:
+    """``function(*values, *data)`` gives the log density, then its gradient in each value."""
+
+    function: Callable
+    shared: list[Any]
+
+    def data(self) -> list[np.ndarray]:
+        return [variable.get_value(borrow=True) for variable in self.shared]
+
+
+def _same(known: _Compiled, inputs: list[Any], logp: Any) -> bool:
+    types = [[variable.type for variable in group] for group in (known.inputs, inputs)]
+    return types[0] == types[1] and equal_computations([known.logp], [logp], known.inputs, inputs)
+
+
+def compile_density(model: pm.Model, backend: str) -> Density:
+    """Data and prior values are arguments, so a change in them alone compiles nothing."""
+    with _COMPILING:
+        logp, values = model.logp(), model.value_vars
+        shared = [v for v in graph_inputs([logp]) if isinstance(v, SharedVariable)]
+        inputs = [variable.type() for variable in [*values, *shared]]
+        logp = clone_replace(logp, dict(zip([*values, *shared], inputs, strict=True)))
+        for known in _RECENT:
+            if backend == "numba" and _same(known, inputs, logp):
+                return Density(known.function, shared)
+        stable = rewrite_graph(logp, include=["canonicalize", "stabilize"], clone=True)
+        outputs = [stable, *pt.grad(stable, inputs[: len(values)], disconnected_inputs="ignore")]
+        with model:
+            compiled = compile_graph(inputs, outputs, mode="NUMBA", on_unused_input="ignore")
+        function = compiled.vm.jit_fn
+        function.targetoptions["nogil"] = True  # so that chains run side by side
+        _RECENT.appendleft(_Compiled(inputs, logp, function))
+        return Density(function, shared)
+
+
+def evaluate_variables(model: pm.Model, names: list[str], values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Named variables for all draws at once, from the value variables (draw, ...).
+
+    It runs in NumPy: compiling would take longer than this does.
+    """
+    with _COMPILING:
+        outputs = model.replace_rvs_by_values([model[name] for name in names])
+        batched = {v: pt.tensor(shape=(None, *v.type.shape), dtype=v.dtype) for v in model.value_vars if v.name in values}
+        outputs = vectorize_graph(outputs, batched)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "More than one multi-output")
+            function = pytensor.function(list(batched.values()), outputs, mode=PYTHON, on_unused_input="ignore", accept_inplace=True)
+    count = len(next(iter(values.values())))
+    results = function(*(values[variable.name] for variable in batched))
+    return {
+        name: np.broadcast_to(result, (count, *result.shape[result.ndim - model[name].ndim :]))
+        for name, result in zip(names, results, strict=True)
+    }
