@@ -35,7 +35,6 @@ class Planned(NamedTuple):
 
     likelihood: Likelihood
     plan: Plan
-    method: Method
 
 
 def build_model(spec: JointSpec, data: JointData, effects: Method = "auto") -> pm.Model:
@@ -88,7 +87,7 @@ def add_likelihood(
     likelihood = Likelihood(design, cohort, likelihood_units(design, cohort), typical)
     plan = make_plan(likelihood, setup.pilot.parameters, setup.pilot.points, effects)
     reals, integers = (pytensor.shared(array, borrow=True) for array in likelihood.program(plan))
-    reals.tag.planned = Planned(likelihood, plan, effects)
+    reals.tag.planned = Planned(likelihood, plan)
 
     whitened = datum(NONE)
     if method_of(plan) == "sampled" and design.n_effects:

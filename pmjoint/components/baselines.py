@@ -125,8 +125,8 @@ class Piecewise(Baseline):
     """A rate for each of ``n`` pieces. Pieces close on the right, and the last never ends.
 
     Cuts are ``cuts``, or else quantiles of the cause's event times: equally spaced ones, or with
-    ``rule="bisection"`` those of repeated halving, so that more pieces only ever add cuts. Cuts that
-    coincide merge. By default the log rates are Normal(level, 2.5); with ``smooth=True`` they
+    ``rule="bisection"`` those of repeated halving, so that more pieces only ever add cuts. A piece
+    that would hold no event is merged. By default the log rates are Normal(level, 2.5); with ``smooth=True`` they
     follow a random walk whose step size is estimated.
 
     Priors: ``"level"`` and ``"smoothing"``, or independent ones through ``"rate"`` or ``"log_rate"``.
@@ -161,9 +161,10 @@ class Piecewise(Baseline):
             event_times, whole = np.unique(event_times), 2 ** int(np.log2(self.n))
             halves = (2 * np.arange(self.n - whole) + 1) / (2 * whole)
             levels = np.r_[np.arange(1, whole) / whole, halves]
-        # Cuts fall on event times, so every piece holds an event whatever the ties.
-        cuts = np.quantile(event_times, levels, method="inverted_cdf")
-        return self.replace(n=None, cuts=cuts[cuts < event_times.max()])
+        cuts = np.sort(np.quantile(event_times, levels))
+        # With ties or few events some pieces would hold none; each joins the next.
+        before, first = np.unique(np.searchsorted(np.sort(event_times), cuts, "right"), return_index=True)
+        return self.replace(n=None, cuts=cuts[first[before < len(event_times)]])
 
     def breaks(self) -> tuple[float, ...]:
         return tuple(self.cuts or ())

@@ -1,6 +1,6 @@
-"""Example data."""
+"""Example data: one real trial, and simulated designs."""
 
-from pmjoint.datasets.masking import mask_causes
-from pmjoint.datasets.mayo import pbc
+import lazy_loader
 
-__all__ = ["mask_causes", "pbc"]
+# The public names are in __init__.pyi. Each loads on first use, which keeps the import quick.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

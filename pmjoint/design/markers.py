@@ -86,6 +86,11 @@ class MarkerDesign:
         basis = self.curve.value(visits.time)
         return self.covariates(cohort)[visits.subject] * basis[:, self.column_of]
 
+    def means(self, states: np.ndarray, visits: Visits) -> np.ndarray:
+        """The curves at those visits, (..., visit), from its own ``states`` (..., subject, column)."""
+        basis = self.curve.value(visits.time)
+        return self.centre + np.einsum("vc,...vc->...v", basis, states[..., visits.subject, :])
+
     def states(self, cohort: Cohort, coef: np.ndarray, effects: np.ndarray) -> np.ndarray:
         """(..., subject, column) from ``coef`` (..., coefficient) and all ``effects``."""
         placed = coef[..., None] * np.eye(len(self.state))[self.column_of]

@@ -131,13 +131,19 @@ class Design:
         bare = effects[..., self.effect_of[sum(len(marker.state) for marker in self.markers) :]]
         return np.concatenate([*curves, bare], axis=-1)
 
-    def read(self, data: Histories) -> Cohort:
-        """Code any subjects as the training ones were. Without outcomes, all exit at the origin."""
+    @property
+    def columns(self) -> list[str]:
+        """The data columns that hold covariates or strata."""
         columns = [column for coding in self.codings.values() for column in coding.columns]
-        frame = data.subject_covariates(dict.fromkeys([*columns, *self.strata]))
+        return list(dict.fromkeys([*columns, *self.strata]))
+
+    def read(self, data: Histories, markers: bool = True) -> Cohort:
+        """Code any subjects as the training ones were. Without outcomes, all exit at the origin."""
+        frame = data.subject_covariates(self.columns)
         covariates = {text: coding.apply(frame, data.ids) for text, coding in self.codings.items()}
         strata = {name: self._stratum(name, frame[name], data.ids) for name in self.strata}
-        visits = tuple(measurements(data, marker.name) for marker in self.spec.markers)
+        nothing = Visits(np.empty(0, int), np.empty(0), np.empty(0))
+        visits = tuple(measurements(data, m.name) if markers else nothing for m in self.spec.markers)
         origin = np.full(data.n_subjects, self.span[0])
         none = np.zeros((data.n_subjects, len(self.spec.hazards)), bool)
         cohort = Cohort(data.ids, covariates, strata, visits, origin, origin, none)

@@ -26,7 +26,7 @@ def make_plan(
     q = design.n_effects
     sited = likelihood.sited(likelihood.orders(points), centre, 0)
     # Errors of this size in every subject, all of one sign, would move a mean by 0.02 SD or so.
-    tolerance = 0.02 / np.sqrt(n) / strict
+    tolerance = 0.02 / np.sqrt(max(n, 4_000)) / strict
     if sited.sites is None and method != "sampled":  # no hazard reads the effects
         return likelihood.levels(sited, points, tolerance)[0]
     if method == "integrated" and q > MAX_INTEGRATED_EFFECTS:
@@ -55,7 +55,7 @@ def make_plan(
     return sampled
 
 
-def method_of(plan: Plan) -> str:
+def method_of(plan: Plan) -> Method:
     return "sampled" if (plan.levels == SAMPLED).any() else "integrated"
 
 

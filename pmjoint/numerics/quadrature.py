@@ -63,10 +63,10 @@ class Grid:
         return row, low + share * length, weight * length
 
 
-def time_grid(hazard: HazardDesign, order: int, until: float = 0.0) -> Grid:
+def time_grid(hazard: HazardDesign, order: int, until: float = 0.0, parts: int = 2) -> Grid:
     """The grid for a hazard. Up to the end of follow-up it does not depend on ``until``."""
     start, end = hazard.span
-    longest = (end - start) / 2
+    longest = (end - start) / parts
     singular = hazard.spec.baseline.singular
     edges = [[start, end], hazard.breaks, np.arange(end, until + longest, longest)]
     edges = np.unique(np.concatenate(edges))

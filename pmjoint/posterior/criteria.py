@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-import arviz as az
+import arviz_stats
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -115,7 +115,7 @@ def compare(
         })
         for name, fit in fits.items()
     }  # fmt: skip
-    return az.compare(trees, **{"round_to": "none"} | kwargs)
+    return arviz_stats.compare(trees, **{"round_to": "none"} | kwargs)
 
 
 def require_same_outcomes(fits: Mapping[str, xr.DataTree], markers: bool = False) -> None:

@@ -81,7 +81,7 @@ class Fit:
 
     @property
     def orders(self) -> tuple[int, ...]:
-        return tuple(self.record["orders"])
+        return tuple(np.atleast_1d(self.posterior.attrs.get("time_orders", self.record["orders"])).tolist())
 
     def thinned(self, at_least: int) -> np.ndarray:
         """Evenly spaced positions in each chain that give at least so many draws in all."""

@@ -1,13 +1,11 @@
 """Say in plain words when the draws cannot be trusted. nutpie checks nothing by itself."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from pmjoint.data import some
-from pmjoint.errors import ConvergenceWarning
+from pmjoint.numerics.planning import MAX_BIAS
 from pmjoint.posterior.summary import convergence
 
 MAX_RHAT = 1.01
@@ -23,7 +21,10 @@ _ADVICE = {
 
 
 def diagnose(idata: xr.DataTree) -> None:
-    """Record the worst R-hat and ESS and the divergences in the posterior's attributes, and warn."""
+    """Record the worst R-hat and ESS and the divergences in the posterior's attributes.
+
+    ``problems`` there says what is wrong, and is empty if nothing is.
+    """
     table = convergence(idata)
     divergences = int(idata["sample_stats"]["diverging"].sum())
     attrs = idata["posterior"].attrs
@@ -52,8 +53,13 @@ def diagnose(idata: xr.DataTree) -> None:
             f"{divergences} transitions diverged, so part of the posterior may be missed. Try "
             "target_accept=0.99, then tighter priors or a simpler model."
         )
-    if problems:
-        warnings.warn(" ".join(problems), ConvergenceWarning, stacklevel=3)
+    if not (bias := attrs.get("quadrature_bias", 0)) <= MAX_BIAS:
+        problems.append(
+            f"Quadrature error may move an estimate by up to {bias:.2g} posterior SDs, even with more "
+            'nodes. Build the model with effects="sampled", and check that custom components list '
+            "their breaks."
+        )
+    attrs["problems"] = " ".join(problems)
 
 
 def _advice(labels: pd.Index) -> str:

@@ -46,7 +46,7 @@ def _same(known: _Compiled, inputs: list[Any], logp: Any) -> bool:
     return types[0] == types[1] and equal_computations([known.logp], [logp], known.inputs, inputs)
 
 
-def compile_density(model: pm.Model, backend: str) -> Density:
+def compile_density(model: pm.Model) -> Density:
     """Data and prior values are arguments, so a change in them alone compiles nothing."""
     with _COMPILING:
         logp, values = model.logp(), model.value_vars
@@ -54,7 +54,7 @@ def compile_density(model: pm.Model, backend: str) -> Density:
         inputs = [variable.type() for variable in [*values, *shared]]
         logp = clone_replace(logp, dict(zip([*values, *shared], inputs, strict=True)))
         for known in _RECENT:
-            if backend == "numba" and _same(known, inputs, logp):
+            if _same(known, inputs, logp):
                 return Density(known.function, shared)
         stable = rewrite_graph(logp, include=["canonicalize", "stabilize"], clone=True)
         outputs = [stable, *pt.grad(stable, inputs[: len(values)], disconnected_inputs="ignore")]

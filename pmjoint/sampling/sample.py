@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,16 @@ from pmjoint.sampling.memory import refuse_too_large
 from pmjoint.sampling.nuts import assemble, run_nuts
 from pmjoint.sampling.space import Space
 
+WARN = ContextVar("WARN", default=True)
+"""Off inside jobs of many fits, which report all of their problems together."""
 _CHECKED_DRAWS = 12
+_KEYWORDS = [
+    "draws", "tune", "chains", "cores", "random_seed", "progressbar", "target_accept", "initvals",
+    "log_likelihood", "nuts", "backend", "nuts_sampler", "step", "init", "n_init", "callback",
+    "quiet", "progressbar_theme", "jitter_max_retries", "discard_tuned_samples", "idata_kwargs",
+    "compute_convergence_checks", "keep_warning_stat", "mp_ctx", "blas_cores", "compile_kwargs",
+    "var_names",
+]  # fmt: skip
 
 
 def sample(
@@ -56,44 +66,37 @@ def sample(
         raise FitError("This is not a joint model. Make one with build_model or the add_* builders.")
     for name, value, low in ("draws", draws, 4), ("tune", tune, 1), ("chains", chains, 1):
         require_count(name, value, low, 10**8)
+    for keyword in pm_sample_kwargs:
+        choose("keyword of sample", keyword, _KEYWORDS)
     rng = get_random_generator(random_seed)
     options = {"tune": tune, "chains": chains, "cores": cores or min(chains, os.cpu_count() or 1)}
     nuts = {"target_accept": target_accept} | (nuts or {})
     # BLAS threads only spin on matrices this small.
     with threadpool_limits(1, "blas"):
         if pm_sample_kwargs:
-            for keyword in pm_sample_kwargs:
-                choose("keyword of sample", keyword, _KEYWORDS)
             options |= {"tune": max(tune, 500), "progressbar": progressbar, "initvals": initvals}
             idata = pm.sample(draws, model=model, random_seed=rng, nuts=nuts, **options, **pm_sample_kwargs)
         else:
             options |= {"progress_bar": progressbar, "seed": int(rng.integers(2**31)), **nuts}
             idata = _sample_whitened(model, draws, initvals, log_likelihood, options)
-        posterior = idata["posterior"]
-        posterior.attrs["effects"] = Fit(idata).record["effects"]
-        posterior.attrs["partial"] = int(posterior.sizes["chain"] * posterior.sizes["draw"] < chains * draws)
+        fit, attrs = Fit(idata), idata["posterior"].attrs
+        attrs.update(effects=fit.record["effects"], partial=int(fit.n_draws < chains * draws))
         diagnose(idata)
-        if log_likelihood and not posterior.attrs["partial"]:
+        if attrs["problems"] and WARN.get():
+            warnings.warn(attrs["problems"], ConvergenceWarning, stacklevel=2)
+        if log_likelihood and not attrs["partial"]:
             idata = add_log_likelihood(idata, random_seed=rng)
     return idata
-
-
-_KEYWORDS = [
-    "draws", "tune", "chains", "cores", "random_seed", "progressbar", "target_accept", "initvals",
-    "log_likelihood", "nuts", "backend", "nuts_sampler", "step", "init", "n_init", "callback",
-    "quiet", "progressbar_theme", "jitter_max_retries", "discard_tuned_samples", "idata_kwargs",
-    "compute_convergence_checks", "keep_warning_stat", "mp_ctx", "blas_cores", "compile_kwargs",
-]  # fmt: skip
 
 
 def _sample_whitened(
     model: pm.Model, draws: int, initvals: Any, log_likelihood: bool, options: dict[str, Any]
 ) -> xr.DataTree:
-    density = compile_density(model, "numba")
+    density = compile_density(model)
     space = Space(model, density, initvals)
-    at = next(j for j, variable in enumerate(density.shared) if hasattr(variable.tag, "planned"))
+    reals = next(j for j, variable in enumerate(density.shared) if hasattr(variable.tag, "planned"))
     integers = next(j for j, values in enumerate(space.data) if values.dtype == np.uint32)
-    planned: Planned = density.shared[at].tag.planned
+    planned: Planned = density.shared[reals].tag.planned
     likelihood, plan = planned.likelihood, planned.plan
     refuse_too_large(model, space.n_kept, options["chains"], draws, options["tune"], log_likelihood)
     for strict in 10, 100, None:
@@ -102,20 +105,11 @@ def _sample_whitened(
         fit = Fit(idata)
         points = fit.spread(_CHECKED_DRAWS)
         likelihood = likelihood._replace(offsets=fit.typical_offsets)
-        bias = quadrature_bias(likelihood, plan, Program(space.data[at], space.data[integers]), points)
-        idata["posterior"].attrs["quadrature_bias"] = bias
-        if bias <= MAX_BIAS or fit.n_draws < options["chains"] * draws:
-            return idata
-        if strict:
-            # The posterior reaches further than the pilot fit did: plan again from its draws.
-            method: Any = method_of(plan)
-            plan = make_plan(likelihood, fit.centre, points, method, strict)
-            space.data[at], space.data[integers] = likelihood.program(plan)
-    warnings.warn(
-        f"Quadrature error may move an estimate by up to {bias:.2g} posterior SDs, even with more "
-        'nodes. Build the model with effects="sampled", and check that custom components list '
-        "their breaks.",
-        ConvergenceWarning,
-        stacklevel=3,
-    )
+        bias = quadrature_bias(likelihood, plan, Program(space.data[reals], space.data[integers]), points)
+        idata["posterior"].attrs.update(quadrature_bias=bias, time_orders=list(plan.orders))
+        if bias <= MAX_BIAS or fit.n_draws < options["chains"] * draws or strict is None:
+            break
+        # The posterior reaches further than the pilot fit did: plan again from its draws.
+        plan = make_plan(likelihood, fit.centre, points, method_of(plan), strict)
+        space.data[reals], space.data[integers] = likelihood.program(plan)
     return idata

@@ -1,0 +1,55 @@
+"""The data and models that the benchmarks time. All but PBC are simulated."""
+
+import numpy as np
+import pandas as pd
+
+import pmjoint as pj
+
+
+def current_value_spec(marker: str, causes: tuple[str, ...], covariates: str) -> pj.JointSpec:
+    hazards = [pj.Hazard(cause, pj.SplineHazard(), covariates, pj.Value(marker)) for cause in causes]
+    return pj.JointSpec([pj.Marker(marker, pj.Linear())], hazards)
+
+
+def pbc(competing: bool) -> tuple[pj.JointSpec, pj.JointData]:
+    visits, subjects = pj.datasets.pbc()
+    if not competing:
+        subjects["status"] = np.where(subjects["status"] == "alive", "alive", "event")
+    data = pj.JointData(
+        visits, subjects, id="id", time="year", event_time="years", cause="status", censored="alive"
+    )
+    return current_value_spec("log_bili", data.causes, "drug + age"), data
+
+
+def current_value(n: int, seed: int, trajectory: pj.Trajectory | None = None) -> tuple[pj.JointSpec, pj.JointData]:
+    """A cohort like PBC's, with two causes and about six visits each."""
+    rng = np.random.default_rng(seed)
+    subjects = pd.DataFrame({"drug": rng.binomial(1, 0.5, n), "age": rng.normal(50, 10, n)})
+    spec = current_value_spec("y", ("first", "second"), "drug + age")
+    truth = spec.replace(hazards=[h.replace(baseline=pj.Gompertz()) for h in spec.hazards])
+    parameters = {
+        "y_coef": [0.5, 0.18], "y_sigma": 0.35, "effect_sd": [1.0, 0.18], "effect_corr": 0.4,
+        "first_coef": [-0.3, -0.03], "first_association": 1.0, "first_baseline": [0.02, 0.05],
+        "second_coef": [0.0, 0.05], "second_association": 1.3, "second_baseline": [0.001, 0.02],
+    }  # fmt: skip
+    visits = np.arange(14) + rng.uniform(-0.2, 0.2, (n, 14)) * (np.arange(14) > 0)
+    simulated = pj.simulate(
+        truth, subjects, parameters, visits=visits, censoring=rng.uniform(3, 14, n), random_seed=rng
+    )
+    return spec.with_marker("y", trajectory=trajectory or pj.Linear()), simulated.data
+
+
+WORKLOADS = {
+    "paper": lambda seed: (pj.datasets.sheikh_spec(), pj.datasets.sheikh(random_seed=seed).data),
+    "paper-known": lambda seed: (
+        pj.datasets.sheikh_spec(),
+        pj.datasets.sheikh(masking=0, random_seed=seed).data,
+    ),
+    "select": lambda seed: (
+        pj.datasets.select_spec(),
+        pj.datasets.select_like(masking=0, random_seed=seed).data,
+    ),
+    "pbc-one": lambda seed: pbc(competing=False),
+    "pbc-two": lambda seed: pbc(competing=True),
+    "value-5000": lambda seed: current_value(5_000, seed),
+}

@@ -1,0 +1,46 @@
+from . import datasets
+from .build.coefficients import add_hazards, add_markers
+from .build.covariance import add_covariance
+from .build.model import add_data, add_likelihood, build_model
+from .components.associations import Area, Association, SharedEffects, Slope, Value
+from .components.baselines import (
+    Baseline,
+    Exponential,
+    Gompertz,
+    Piecewise,
+    SplineHazard,
+    Weibull,
+)
+from .components.covariances import LKJ, Cholesky, Diagonal, InverseWishart
+from .components.families import Normal
+from .components.priors import Horseshoe, Prior, Ridge
+from .components.trajectories import (
+    Intercept,
+    Linear,
+    PenalizedSpline,
+    Polynomial,
+    Spline,
+    Trajectory,
+)
+from .data import JointData
+from .errors import (
+    ConvergenceWarning,
+    DataError,
+    DataWarning,
+    ExtrapolationWarning,
+    FitError,
+    PmjointError,
+    PmjointWarning,
+    SpecError,
+    StorageError,
+)
+from .posterior.criteria import compare, delta_dic, delta_waic, dic, waic
+from .posterior.fit import describe
+from .posterior.scores import add_log_likelihood
+from .posterior.storage import load, save
+from .posterior.subjects import cause_probabilities
+from .posterior.summary import contrast, summary
+from .sampling.sample import sample
+from .spec import Hazard, JointSpec, Marker
+from .simulation.simulate import Simulation, simulate
+from .workflows.pieces import select_pieces

@@ -1,0 +1,110 @@
+"""Draw effects, event times and measurements for subjects whose covariates are given."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pmjoint.design.cohort import Cohort, Visits
+from pmjoint.design.model import Design
+from pmjoint.design.variables import cholesky_factor
+from pmjoint.errors import SpecError
+from pmjoint.numerics.hazards import SubjectHazard
+from pmjoint.numerics.quadrature import Grid, time_grid
+
+CENSORED = -1
+_ORDER, _PARTS = 8, 8
+_MOST_REDRAWS = 2_000
+
+
+class Outcomes(NamedTuple):
+    effects: np.ndarray
+    exit: np.ndarray
+    cause: np.ndarray
+
+
+def draw_outcomes(
+    design: Design, cohort: Cohort, parameters: np.ndarray, censoring: np.ndarray, rng: np.random.Generator
+) -> Outcomes:
+    """Each subject is drawn again until they are event-free at entry, as a real cohort's are."""
+    n, factor = len(cohort), cholesky_factor(design, parameters)
+    outcomes = Outcomes(np.empty((n, design.n_effects)), np.empty(n), np.empty(n, int))
+    grids = [time_grid(hazard, _ORDER, censoring.max(), _PARTS) for hazard in design.hazards]
+    from_entry, waiting = design.spec.entry == "from_entry", np.arange(n)
+    for _ in range(_MOST_REDRAWS):
+        some, limit = cohort.take(waiting), censoring[waiting]
+        effects = rng.standard_normal((len(some), design.n_effects)) @ factor.T
+        start = some.entry if from_entry else np.full(len(some), design.span[0])
+        hazards = SubjectHazard.means(design, some, parameters[None], effects[None])
+        exit, cause = limit.copy(), np.full(len(some), CENSORED)
+        for k, (hazard, grid) in enumerate(zip(hazards, grids, strict=True)):
+            time = _event_times(hazard, grid, start, exit, rng.standard_exponential(len(some)))
+            exit, cause = np.minimum(time, exit), np.where(time < exit, k, cause)
+        outcomes.effects[waiting], outcomes.exit[waiting], outcomes.cause[waiting] = effects, exit, cause
+        waiting = waiting[(exit <= some.entry) & (cause != CENSORED)]
+        if not len(waiting):
+            return outcomes
+    raise SpecError("Under these parameters some subjects almost never survive to their entry time.")
+
+
+def _event_times(
+    hazard: SubjectHazard, grid: Grid, start: np.ndarray, stop: np.ndarray, budget: np.ndarray
+) -> np.ndarray:
+    """When each cumulative hazard reaches its ``budget``; infinity if not by ``stop``."""
+    times, alive = np.full(len(start), np.inf), np.arange(len(start))
+    for interval, (low, high) in enumerate(zip(grid.edges, grid.edges[1:], strict=False)):
+        alive = alive[stop[alive] > low]
+        spent = hazard.integral(grid, interval, alive, start[alive], stop[alive])
+        ends = ~(spent < budget[alive])
+        who = alive[ends]
+        lows, highs = np.maximum(start[who], low), np.minimum(stop[who], high)
+        times[who] = _solve(hazard, grid, interval, who, lows, highs, budget[who], spent[ends])
+        alive = alive[~ends]
+        budget[alive] -= spent[~ends]
+    return times
+
+
+def _solve(
+    hazard: SubjectHazard,
+    grid: Grid,
+    interval: int,
+    subjects: np.ndarray,
+    start: np.ndarray,
+    stop: np.ndarray,
+    target: np.ndarray,
+    whole: np.ndarray,
+) -> np.ndarray:
+    """Newton's method on log H against log elapsed time, which is exact for a power of time."""
+    low, high = np.zeros(len(start)), stop - start
+    elapsed, todo = high * np.clip(np.nan_to_num(target / whole), 1e-9, 1), np.arange(len(start))
+    for _ in range(100):
+        if not len(todo):
+            break
+        guess, time = elapsed[todo], start[todo] + elapsed[todo]
+        spent = hazard.integral(grid, interval, subjects[todo], start[todo], time)
+        with np.errstate(all="ignore"):
+            miss = np.log(spent / target[todo])
+            rate = np.exp(hazard.log_hazard(subjects[todo], time))
+            step = guess * np.exp(-miss * spent / (rate * guess))
+        low[todo], high[todo] = np.where(miss < 0, [guess, high[todo]], [low[todo], guess])
+        inside = (step > low[todo]) & (step < high[todo])
+        done = (np.abs(miss) < 1e-9) | (high[todo] - low[todo] < 1e-13 * time)
+        elapsed[todo] = np.where(done, guess, np.where(inside, step, (low + high)[todo] / 2))
+        todo = todo[~done]
+    return start + elapsed
+
+
+def draw_values(
+    design: Design,
+    cohort: Cohort,
+    parameters: np.ndarray,
+    effects: np.ndarray,
+    schedules: list[Visits],
+    rng: np.random.Generator,
+) -> list[Visits]:
+    """A measurement of each marker at each of its scheduled visits."""
+    states, drawn = design.states(cohort, parameters, effects), []
+    for marker, visits in zip(design.markers, schedules, strict=True):
+        mean = marker.means(states[:, marker.state], visits)
+        sigma = np.exp(parameters[design.at(marker, "sigma")])
+        drawn.append(visits._replace(value=rng.normal(mean, sigma)))
+    return drawn

@@ -1,0 +1,84 @@
+"""The parameters behind a simulation: given by name, or drawn from the priors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pymc as pm
+
+from pmjoint.build.coefficients import add_hazards, add_markers
+from pmjoint.build.covariance import add_covariance
+from pmjoint.build.priors import PYTHON
+from pmjoint.build.setup import Setup
+from pmjoint.components.base import choose
+from pmjoint.design.model import Design
+from pmjoint.design.variables import parameter_vector, variable_labels
+from pmjoint.errors import SpecError
+
+
+def given_parameters(design: Design, given: Mapping[str, Any]) -> np.ndarray:
+    """From values under the posterior's names. Each is a list, or a dict by term."""
+    labels = variable_labels(design)
+    stars = {f"{h.slug}_association_star": h for h in design.hazards if h.links and len(h.shared) == len(h.links)}
+    covariance = ["effect_sd", "effect_corr", "effect_chol"] * bool(design.markers)
+    for name in given:
+        choose("parameter", name, [*labels, *stars, *covariance])
+    values = {"effect_chol": _factor(design, given)} if design.markers else {}
+    for name, terms in labels.items():
+        if (star := f"{name}_star") in given and name not in given:
+            values[name] = _array(star, given[star], terms)
+            for link in stars[star].links:
+                rows = values["effect_chol"][link.marker.effects]
+                values[name][link.terms] @= np.linalg.inv(np.linalg.cholesky(rows @ rows.T))
+        elif name not in given:
+            raise SpecError(f"parameters has no {name!r}" + (f", with the terms {terms}." if terms else "."))
+        else:
+            values[name] = _array(name, given[name], terms)
+    with np.errstate(all="ignore"):
+        vector = parameter_vector(design, values)
+    for name, at in design.slices.items():
+        if not np.isfinite(vector[at]).all():
+            raise SpecError(f"In {name!r}, values must be finite, and rates, shapes and SDs above 0.")
+    return vector
+
+
+def _array(name: str, value: Any, terms: list[str] | None) -> np.ndarray:
+    if hasattr(value, "keys") and terms:
+        for term in value.keys():  # noqa: SIM118 (a Series iterates over its values)
+            choose(f"term of {name}", term, terms)
+        value = [value[term] for term in terms if term in value]
+    array = np.array(value, float).ravel()
+    if len(array) != len(terms or [name]):
+        raise SpecError(f"{name!r} needs " + (f"one value for each of {terms}." if terms else "one number."))
+    return array if terms else array.reshape(())
+
+
+def _factor(design: Design, given: Mapping[str, Any]) -> np.ndarray:
+    q = design.n_effects
+    if ("effect_chol" in given) == ("effect_sd" in given):
+        raise SpecError('Give either "effect_chol", or "effect_sd" with an optional "effect_corr".')
+    if "effect_chol" in given:
+        factor = np.atleast_2d(np.array(given["effect_chol"], float))
+        if factor.shape != (q, q) or np.triu(factor, 1).any() or not (factor.diagonal() > 0).all():
+            raise SpecError(f'"effect_chol" must be {q} × {q}, lower triangular, with a positive diagonal.')
+        return factor
+    sds, corr = _array("effect_sd", given["effect_sd"], design.effect_labels), np.array(given.get("effect_corr", 0.0))
+    corr = np.where(np.eye(q), 1.0, corr) if corr.ndim == 0 else corr
+    is_valid = corr.shape == (q, q) and np.allclose(corr, corr.T) and np.allclose(corr.diagonal(), 1)
+    if not (is_valid and (sds > 0).all() and np.linalg.eigvalsh(corr).min() > 0):
+        raise SpecError(f'"effect_sd" must be above 0, and "effect_corr" a valid {q} × {q} correlation.')
+    return sds[:, None] * np.linalg.cholesky(corr)
+
+
+def prior_draw(setup: Setup, rng: np.random.Generator) -> np.ndarray:
+    design = setup.design
+    with pm.Model(model=None) as model:
+        add_markers(setup)
+        add_covariance(setup)
+        add_hazards(setup)
+    names = [*variable_labels(design), *["effect_chol"] * bool(design.markers)]
+    try:
+        values = pm.draw([model[name] for name in names], random_seed=rng, mode=PYTHON)
+    except NotImplementedError:
+        raise SpecError("A flat prior cannot be drawn from. Give parameters, or proper priors.") from None
+    return parameter_vector(design, dict(zip(names, values, strict=True)))
