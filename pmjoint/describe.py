@@ -45,7 +45,7 @@ def describe_spec(spec: Any, priors: bool = True) -> Description:
             "coef": "Normal(0, 2.5 sd(y) / sd(term)); mean level Normal(mean(y), 2.5 sd(y))",
             "sigma": "HalfNormal(2.5 sd(y))",
         }
-        defaults |= {"smoothing": "HalfNormal(sd(y) / sd(term))"} if hasattr(marker.trajectory, "population") else {}
+        defaults |= {"smoothing": "HalfNormal(2.5 sd(y) / sd(term))"} if hasattr(marker.trajectory, "population") else {}
         given = {**marker.trajectory.priors, **marker.family.priors, **marker.priors}
         sections.append((f"Marker {marker.name}", rows + _priors(defaults, given) * priors))
     for hazard in spec.hazards:
@@ -55,7 +55,7 @@ def describe_spec(spec: Any, priors: bool = True) -> Description:
         rows += [("h0(t)", f"{_bare(hazard.baseline)}{within}, at the reference subject")]
         defaults = {"level": "Normal(log crude rate, 5)"}
         if "smoothing" in hazard.baseline.valid_priors():
-            defaults["smoothing"] = "HalfNormal(1)"
+            defaults["smoothing"] = "Gamma(2, 4)"
         if hazard.covariates:
             defaults["coef"] = "Normal(0, 2.5 / sd(term))"
         given = {**hazard.baseline.priors, **hazard.priors}

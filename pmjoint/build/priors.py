@@ -122,7 +122,7 @@ def draw_sds(name: str, priors: list[tuple[Prior, bool]], starts: np.ndarray) ->
 def _prior_sds(scale: Scale, units: np.ndarray) -> Any:
     prior, model = scale.prior, pm.modelcontext(None)
     if isinstance(prior, Prior):
-        shared, start = prior, 0.3 * prior.parameters.get("sigma", 1.0)
+        shared, start = prior, prior.typical_size()
     elif isinstance(prior, Horseshoe):
         shared, start = Prior("HalfStudentT", nu=3, sigma=prior.scale), prior.scale
     else:

@@ -56,6 +56,17 @@ class Prior(Part):
             except (TypeError, ValueError) as error:
                 raise SpecError(f"{self!r} is incomplete: {error}") from None
 
+    def typical_size(self) -> float:
+        """A rough first guess at a positive quantity with this prior."""
+        values = self.parameters
+        if self.distribution == "Gamma" and "beta" in values:
+            return values["alpha"] / values["beta"]
+        if self.distribution == "InverseGamma" and "beta" in values:
+            return values["beta"] / (values["alpha"] + 1)
+        if self.distribution == "LogNormal":
+            return float(np.exp(values.get("mu", 0)))
+        return 0.5 * values.get("sigma", values.get("upper", 1 / values.get("lam", 1)))
+
     def __str__(self) -> str:
         values = ", ".join(f"{name}={value:.4g}" for name, value in self.parameters.items())
         return f"{self.distribution}({values})"

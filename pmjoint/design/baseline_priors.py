@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
-from pmjoint.components.priors import Prior, half_normal, key_name, normal, pick
+from pmjoint.components.priors import Prior, key_name, normal, pick
 from pmjoint.data import some
+from pmjoint.data.rank import rank_problems
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.hazards import HazardDesign
 from pmjoint.design.model import Design
@@ -19,8 +20,10 @@ from pmjoint.design.priors import (
     Free,
     Scale,
     only_prior,
+    over_follow_up,
     smooth_coordinates,
     smooth_free,
+    smoothing_prior,
     spreads,
 )
 from pmjoint.errors import SpecError
@@ -43,8 +46,7 @@ def baseline_block(design: Design, cause: int, cohort: Cohort) -> Block:
     if _is_local(hazard):
         free, mixing = _local(hazard, basis, level, priors, any(given))
     else:
-        times = np.linspace(*np.quantile(cohort.exit, [0.05, 1]), 50)
-        free, mixing = _parametric(hazard, basis, baseline.dense_basis(times + 1e-9 * times[-1]), level, given)
+        free, mixing = _parametric(hazard, basis, level, given)
     for j, item in enumerate(given):
         if item is not None:
             free[j] = replace(free[j], label=baseline.names()[j], prior=item[0], link=item[1])
@@ -93,21 +95,23 @@ def _local(
         pieces = [Free("deviations", normal(0, WEAK * sd), sd) for sd in sds[1:]]
         return [level, *pieces], directions
     directions, sds = smooth_coordinates(basis, penalty)
-    scale = Scale(f"{hazard.slug}_smoothing", only_prior(priors, "smoothing", half_normal(1)))
-    return smooth_free("", level, sds, scale, 1.0), directions
+    scale = Scale(f"{hazard.slug}_smoothing", only_prior(priors, "smoothing", smoothing_prior(1)))
+    curves = hazard.spec.baseline.dense_basis(over_follow_up(hazard)) @ directions
+    return smooth_free("", level, curves, sds, scale, 1.0), directions
 
 
 def _parametric(
-    hazard: HazardDesign, basis: np.ndarray, over_follow_up: np.ndarray, level: Free, given: list[Any]
+    hazard: HazardDesign, basis: np.ndarray, level: Free, given: list[Any]
 ) -> tuple[list[Free], np.ndarray]:
     baseline = hazard.spec.baseline
     if baseline.penalty() is not None:
         raise SpecError(f"{type(baseline).__name__} has a penalty, so its rows must sum to one.")
-    if np.ptp(over_follow_up, axis=0)[1:].min(initial=1) == 0:
-        raise SpecError(f"{baseline!r} needs follow-up times that differ between subjects.")
+    terms = baseline.dense_basis(over_follow_up(hazard))[:, 1:]
+    if problems := rank_problems(terms, baseline.names()[1:]):
+        raise SpecError(f"Over this follow-up, in {baseline!r}: {' '.join(problems)}")
     free, centring = [level], np.eye(baseline.size())
     for name, link, spread in zip(
-        baseline.names()[1:], baseline.links()[1:], spreads(over_follow_up[:, 1:]), strict=True
+        baseline.names()[1:], baseline.links()[1:], spreads(terms), strict=True
     ):
         shape = Free(name, Prior("LogNormal", mu=0, sigma=1), 0.3, link=link)
         free.append(shape if link == "shape" else Free(name, normal(0, WEAK / spread), 1 / spread))

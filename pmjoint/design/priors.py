@@ -12,7 +12,7 @@ import numpy as np
 from scipy import linalg
 
 from pmjoint.components.associations import Association
-from pmjoint.components.priors import Prior, Shrinkage, half_normal, normal, pick
+from pmjoint.components.priors import Prior, Shrinkage, normal, pick
 from pmjoint.components.splines import difference_penalty
 from pmjoint.design.cohort import Cohort, Visits
 from pmjoint.design.hazards import HazardDesign, LinkDesign
@@ -129,7 +129,7 @@ def marker_block(design: Design, marker: MarkerDesign, cohort: Cohort, visits: V
     for j, prior in zip(timed, pick(marker.spec.trajectory.priors, "coef", np.array(labels)[timed]), strict=True):
         given[j] = marker.spec.priors.get(f"coef[{labels[j]}]", prior or given[j])
     for j in np.flatnonzero(marker.column_of >= marker.n_plain):
-        prior = only_prior(priors, "population_smoothing", half_normal(WEAK * units[j]))
+        prior = only_prior(priors, "population_smoothing", smoothing_prior(2 * WEAK * units[j]))
         free[j] = Free(labels[j], Scale(f"{marker.slug}_population_smoothing", prior), 1.0)
         given[j] = None
     if isinstance(given[0], Shrinkage):
@@ -158,12 +158,26 @@ def smooth_coordinates(basis: np.ndarray, penalty: np.ndarray) -> tuple[np.ndarr
     return directions, np.r_[np.full(flat, np.inf), roughness[flat:] ** -0.5]
 
 
-def smooth_free(label: str, level: Free, sds: np.ndarray, scale: Scale, unit: float) -> list[Free]:
-    """Coordinates for ``smooth_coordinates``; τ is the curve's RMS distance from its flat part."""
-    rough = sds[np.isfinite(sds)]
-    trends = [Free(f"{label}trend", normal(0, WEAK * unit), unit)] * (len(sds) - len(rough) - 1)
-    wiggles = [Free(f"{label}wiggles", scale, sd / np.linalg.norm(rough)) for sd in rough]
-    return [level, *trends, *wiggles]
+def smoothing_prior(unit: float) -> Prior:
+    """Mean ``unit`` / 2. Its density vanishes at zero, which spares NUTS a long flat tail in log τ."""
+    return Prior("Gamma", alpha=2, beta=4 / float(unit))
+
+
+def smooth_free(
+    label: str, level: Free, curves: np.ndarray, sds: np.ndarray, scale: Scale, unit: float
+) -> list[Free]:
+    """Coordinates for ``smooth_coordinates``, whose directions over follow-up are ``curves``.
+
+    τ is the RMS over follow-up of the curve's distance from its unpenalised part.
+    """
+    sizes, rough = np.sqrt((curves**2).mean(axis=0)), np.isfinite(sds)
+    trends = [Free(f"{label}trend", normal(0, WEAK * unit / s), unit / s) for s in sizes[~rough][1:]]
+    total = np.linalg.norm(sds[rough] * sizes[rough])
+    return [level, *trends, *(Free(f"{label}wiggles", scale, sd / total) for sd in sds[rough])]
+
+
+def over_follow_up(hazard: HazardDesign) -> np.ndarray:
+    return np.linspace(*hazard.span, 101)[1:]
 
 
 def hazard_block(design: Design, hazard: HazardDesign, cohort: Cohort) -> Block:
@@ -228,11 +242,12 @@ def _curve_free(
         basis = hazard.varying_basis(association, cohort.exit[cohort.possible.any(axis=1)])
         size = basis.shape[1]
         directions, sds = smooth_coordinates(basis, difference_penalty(size, 2))
-        prior = only_prior(association.priors, "smoothing", half_normal(unit))
+        prior = only_prior(association.priors, "smoothing", smoothing_prior(unit))
         scale = Scale(f"{hazard.slug}_association_{link.terms[0]}_smoothing", prior)
         main = replace(main, label=f"{main.label} on average")
         main = replace(main, prior=given) if isinstance(given, Prior) else main
-        free = smooth_free(f"{association.label()} ", main, sds, scale, unit)
+        curves = hazard.varying_basis(association, over_follow_up(hazard)) @ directions
+        free = smooth_free(f"{association.label()} ", main, curves, sds, scale, unit)
         centring[:size, :size] = np.linalg.inv(directions)
     by = cohort.covariates[str(association.by)]
     centring[0, len(free) :] = by.mean(axis=0)

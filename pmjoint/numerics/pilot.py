@@ -37,8 +37,8 @@ def _gaussian(free: Free) -> tuple[float, float]:
     """A normal stand-in for a coordinate's prior."""
     prior = free.prior
     if isinstance(prior, Scale):
-        typical = prior.prior.parameters.get("sigma", 1.0) if isinstance(prior.prior, Prior) else 2.0
-        return 0.0, 0.4 * typical * free.unit
+        typical = prior.prior.typical_size() if isinstance(prior.prior, Prior) else 1.0
+        return 0.0, typical * free.unit
     if prior.distribution == "Normal" and free.link == "identity":
         return prior.parameters.get("mu", 0.0), prior.parameters.get("sigma", 1.0)
     return free.start, (WEAK if free.link == "shape" else 4 * WEAK) * free.unit
