@@ -1,7 +1,6 @@
 from . import datasets
-from .build.coefficients import add_hazards, add_markers
-from .build.covariance import add_covariance
 from .build.model import add_data, add_likelihood, build_model
+from .build.parameters import add_parameters
 from .components.associations import Area, Association, SharedEffects, Slope, Value
 from .components.baselines import (
     Baseline,

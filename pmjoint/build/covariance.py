@@ -3,146 +3,118 @@
 from typing import Any
 
 import numpy as np
-import pymc as pm
 import pytensor.tensor as pt
 
+from pmjoint.build.coefficients import Lines, request_sds
 from pmjoint.build.ops import lower_inverse
-from pmjoint.build.priors import datum, draw, draw_sds, sd_priors, started
+from pmjoint.build.pool import ZERO, Pool, datum
 from pmjoint.build.setup import Setup
-
 from pmjoint.components.base import require_count
-from pmjoint.components.covariances import LKJ, Cholesky, InverseWishart
+from pmjoint.components.covariances import Cholesky, InverseWishart
 from pmjoint.components.priors import Prior, half_normal, normal, pick
 from pmjoint.design.priors import WEAK
 from pmjoint.errors import SpecError
 
-_TITLE = "Priors of the random effects"
 
+class CovarianceRequest:
+    """Asks the pool for a matrix of entries, and later turns their values into Γ and Γ⁻¹."""
 
-def add_covariance(setup: Setup) -> None:
-    """Add ``effect_sd``, ``effect_corr`` and Γ, as ``effect_chol``, to the current model."""
-    design, model = setup.design, pm.modelcontext(None)
-    if not design.n_effects:
-        return
-    model.add_coords({"effect": design.effect_labels, "effect_bis": design.effect_labels})
-    setup.priors[_TITLE] = []
-    builders = {Cholesky: _direct, InverseWishart: _inverse_wishart}
-    factor = builders.get(type(design.spec.covariance), _separated)(setup)
-    pm.Deterministic("effect_chol", factor, dims=("effect", "effect_bis"))
-    sds = pm.Deterministic("effect_sd", pt.sqrt((factor**2).sum(axis=1)), dims="effect")
-    rows = factor / sds[:, None]
-    pm.Deterministic("effect_corr", rows @ rows.T, dims=("effect", "effect_bis"))
+    def __init__(self, pool: Pool, setup: Setup) -> None:
+        design, structure = setup.design, setup.structure
+        self.pool, self.setup, self.start = pool, setup, setup.pilot_cholesky
+        self.covariance: Any = design.spec.covariance
+        self.entries = np.full((design.n_effects,) * 2, ZERO)
+        self.partials = self.entries.copy()
+        self.multipliers = np.ones(self.entries.shape)
+        self.lines: Lines = []
+        self.plain = np.flatnonzero(~structure.smoothed)
+        self.labels = [design.effect_labels[j] for j in self.plain]
+        self.pairs = np.argwhere(np.tril(structure.correlated, -1))
+        # How many effects of its own group come after each effect.
+        self.later = np.triu(structure.correlated, 1).sum(axis=1)
+        forms = {Cholesky: self._direct, InverseWishart: self._inverse_wishart}
+        forms.get(type(self.covariance), self._separated)()
+        self._smoothing()
 
+    def _smoothing(self) -> None:
+        """The SDs of penalised splines' knot effects."""
+        structure, design = self.setup.structure, self.setup.design
+        for marker in design.markers:
+            if len(knots := marker.effects[structure.smoothed[marker.effects]]):
+                own, which = np.unique(structure.same_sd[knots], return_inverse=True)
+                labels = [design.effect_labels[j] for j in own] if len(own) > 1 else [marker.spec.name]
+                handles, lines = request_sds(
+                    self.pool, f"{marker.slug}_smoothing", {**marker.spec.trajectory.priors, **marker.spec.priors},
+                    ("smoothing", "smoothing_variance"), labels, WEAK * structure.units[own], self.start[own, own],
+                )  # fmt: skip
+                self.entries[knots, knots] = np.array(handles)[which]
+                self.lines += lines
 
-def _placed(q: int, *entries: tuple[Any, Any, Any]) -> Any:
-    """A matrix that is zero but for each (rows, columns, values)."""
-    index, values, count = np.zeros((q, q), int), [datum([0.0])], 1
-    for rows, columns, part in entries:
-        if len(rows):
-            index[rows, columns] = count + np.arange(len(rows))
-            values.append(part)
-            count += len(rows)
-    return pt.concatenate(values)[datum(index, int)]
+    def _separated(self) -> None:
+        """SDs, and partial correlations, which under LKJ are independent betas (Lewandowski 2009)."""
+        sds = np.linalg.norm(self.start, axis=1)
+        self.entries[self.plain, self.plain], self.lines = request_sds(
+            self.pool, "effect_sd", self.covariance.priors, ("sd", "variance"), self.labels,
+            WEAK * self.setup.structure.units[self.plain], sds[self.plain],
+        )  # fmt: skip
+        for row, column in self.pairs:
+            start = self.start[row, column] / np.linalg.norm(self.start[row, column:])
+            shape = self.covariance.eta + (self.later[column] - 1) / 2
+            self.partials[row, column] = self.pool.correlation(shape, start)
+        if len(self.pairs):
+            self.lines.append(("corr", f"~ LKJ({self.covariance.eta:g})"))
 
+    def _direct(self) -> None:
+        names, units = self.setup.design.effect_labels, self.setup.structure.units
+        for key, cells in ("diagonal", np.c_[self.plain, self.plain]), ("off_diagonal", self.pairs):
+            labels = [", ".join(dict.fromkeys([names[row], names[column]])) for row, column in cells]
+            for (row, column), label, prior in zip(cells, labels, pick(self.covariance.priors, key, labels), strict=True):
+                start, scale = self.start[row, column], WEAK * units[row]
+                prior = prior or (half_normal(scale) if row == column else normal(0, scale))
+                if not isinstance(prior, Prior):
+                    raise SpecError(f"Shrinkage is for coefficients and associations, not {key!r}.")
+                self.entries[row, column] = (
+                    self.pool.positive("effect_chol", prior, start)
+                    if row == column
+                    else self.pool.real("effect_chol", prior, start, self.start[row, row])
+                )
+                self.lines.append((f"{key}[{label}]", f"~ {prior}"))
 
-def _pairs(setup: Setup) -> tuple[np.ndarray, np.ndarray]:
-    rows, columns = np.nonzero(np.tril(setup.structure.correlated, -1))
-    return rows, columns
+    def _inverse_wishart(self) -> None:
+        """Bartlett's decomposition: Γ⁻¹ is chi and normal entries, with its columns scaled."""
+        given, plain, structure = self.covariance, self.plain, self.setup.structure
+        scale, size = np.ones(len(structure.units)), structure.correlated.sum(axis=1)[plain]
+        if isinstance(given.scale, tuple):
+            require_count("The length of InverseWishart's scale", len(given.scale), len(plain), len(plain))
+        scale[plain] = (0.1 * structure.units[plain]) ** 2 if given.scale is None else given.scale
+        dfs = size + 1.0 if given.df is None else np.full(len(plain), given.df)
+        if (dfs <= size - 1).any():
+            raise SpecError(f"InverseWishart needs df above {size.max() - 1} for {size.max()} effects.")
+        start = np.linalg.inv(self.start) * np.sqrt(scale)
+        self.multipliers /= np.sqrt(scale)
+        for j, label, df in zip(plain, self.labels, dfs, strict=True):
+            squared = Prior("Gamma", alpha=float(df - self.later[j]) / 2, beta=0.5)
+            self.entries[j, j] = self.pool.positive("effect_chol", squared, start[j, j], 2)
+            self.lines.append((f"covariance[{label}]", f"~ InverseWishart(df={df:g}, scale={scale[j]:.4g})"))
+        for row, column in self.pairs:
+            self.entries[row, column] = self.pool.real("effect_chol", normal(0, 1), start[row, column], start[column, column])
 
+    def _matrix(self, handles: np.ndarray) -> Any:
+        return self.pool.values[datum(self.pool.at(handles), int)]
 
-def _describe(setup: Setup, kinds: tuple[str, str], labels: Any, priors: list) -> None:
-    lines = zip(labels, priors, strict=True)
-    setup.priors[_TITLE] += [(f"{kinds[second]}[{label}]", f"~ {prior}") for label, (prior, second) in lines]
-
-
-def _smoothing(setup: Setup, power: int = 1) -> list[tuple[Any, Any, Any]]:
-    """The diagonal entries of the penalised splines' knot effects."""
-    structure, entries = setup.structure, []
-    for marker in setup.design.markers:
-        if len(knots := marker.effects[structure.smoothed[marker.effects]]):
-            own, which = np.unique(structure.same_sd[knots], return_inverse=True)
-            labels = [setup.design.effect_labels[j] for j in own]
-            kinds, given = ("smoothing", "smoothing_variance"), {**marker.spec.trajectory.priors, **marker.spec.priors}
-            priors = sd_priors(given, kinds, labels, WEAK * structure.units[own])
-            _describe(setup, kinds, labels if len(own) > 1 else [marker.spec.name], priors)
-            sds = draw_sds(f"{marker.slug}_smoothing", priors, setup.pilot_cholesky[own, own])
-            entries.append((knots, knots, sds[datum(which, int)] ** power))
-    return entries
-
-
-def _plain(setup: Setup) -> tuple[np.ndarray, list[str]]:
-    plain = np.flatnonzero(~setup.structure.smoothed)
-    return plain, [setup.design.effect_labels[j] for j in plain]
-
-
-def _separated(setup: Setup) -> Any:
-    """SDs times the Cholesky factor of a correlation, built from partial correlations."""
-    covariance, q, start = setup.design.spec.covariance, setup.design.n_effects, setup.pilot_cholesky
-    (plain, labels), (rows, columns) = _plain(setup), _pairs(setup)
-    priors = sd_priors(covariance.priors, ("sd", "variance"), labels, WEAK * setup.structure.units[plain])
-    _describe(setup, ("sd", "variance"), labels, priors)
-    sds = draw_sds("effect_sd", priors, np.linalg.norm(start, axis=1)[plain])
-    entries = [(plain, plain, sds), *_smoothing(setup)]
-    if not len(rows):
-        return _placed(q, *entries)
-    assert isinstance(covariance, LKJ)
-    setup.priors[_TITLE].append(("corr", f"~ LKJ({covariance.eta:g})"))
-    order = np.argsort(np.concatenate([entry[0] for entry in entries]))
-    sds = pt.concatenate([entry[2] for entry in entries])[datum(order, int)] if len(entries) > 1 else sds
-    # Under LKJ the partial correlations are independent betas (Lewandowski et al. 2009).
-    later = np.triu(setup.structure.correlated, 1).sum(axis=1)[columns]
-    shape = datum(covariance.eta + (later - 1) / 2)
-    unit_rows = start / np.linalg.norm(start, axis=1, keepdims=True)
-    guess = unit_rows[rows, columns] / np.sqrt(1 - np.cumsum(unit_rows**2, axis=1) + unit_rows**2)[rows, columns]
-    partial = 2 * started(pm.Beta("effect_corr_raw", shape, shape), 2 * np.arctanh(guess), 0.1) - 1
-    partial = _placed(q, (rows, columns, partial))
-    unexplained = pt.log1p(-(partial**2)) @ datum(np.triu(np.ones((q, q)), 1))
-    return sds[:, None] * (partial + datum(np.eye(q))) * pt.exp(unexplained / 2)
-
-
-def _direct(setup: Setup) -> Any:
-    given, start, units = setup.design.spec.covariance.priors, setup.pilot_cholesky, setup.structure.units
-    (plain, labels), (rows, columns) = _plain(setup), _pairs(setup)
-    names = setup.design.effect_labels
-    pairs = [f"{names[r]}, {names[c]}" for r, c in zip(rows, columns, strict=True)]
-    entries = _smoothing(setup)
-    for key, at, terms in ("diagonal", (plain, plain), labels), ("off_diagonal", (rows, columns), pairs):
-        on_diagonal, scales = key == "diagonal", WEAK * units[at[0]]
-        defaults = [half_normal(s) if on_diagonal else normal(0, s) for s in scales]
-        priors = [p or default for p, default in zip(pick(given, key, terms), defaults, strict=True)]
-        if not all(isinstance(prior, Prior) for prior in priors):
-            raise SpecError(f"Shrinkage is for coefficients and associations, not {key!r}.")
-        _describe(setup, (key, key), terms, [(prior, False) for prior in priors])
-        if priors:
-            values = draw(f"effect_{key}", priors, start[at], start[at[0], at[0]], on_diagonal)
-            entries.append((*at, values))
-    return _placed(setup.design.n_effects, *entries)
-
-
-def _inverse_wishart(setup: Setup) -> Any:
-    """Bartlett's decomposition of the precision: chi-squared and normal entries, scaled."""
-    covariance: Any = setup.design.spec.covariance
-    (plain, labels), (rows, columns) = _plain(setup), _pairs(setup)
-    correlated, q = setup.structure.correlated, setup.design.n_effects
-    scale = (0.1 * setup.structure.units) ** 2
-    if isinstance(covariance.scale, tuple):
-        require_count("The length of InverseWishart's scale", len(covariance.scale), len(plain), len(plain))
-    scale[plain] = scale[plain] if covariance.scale is None else covariance.scale
-    size = correlated.sum(axis=1)[plain]
-    df = size + 1.0 if covariance.df is None else np.full(len(plain), covariance.df)
-    if (df <= size - 1).any():
-        raise SpecError(f"InverseWishart needs df above {size.max() - 1} for {size.max()} effects.")
-    setup.priors[_TITLE] += [
-        (f"covariance[{label}]", f"~ InverseWishart(df={d:g}, scale={s:.4g})")
-        for label, d, s in zip(labels, df, scale[plain], strict=True)
-    ]
-    root = np.sqrt(scale)
-    start = np.linalg.inv(setup.pilot_cholesky) * root
-    later = np.triu(correlated, 1).sum(axis=1)[plain]
-    squares = [Prior("Gamma", alpha=float(d) / 2, beta=0.5) for d in df - later]
-    diagonal = pt.sqrt(draw("effect_wishart_diagonal", squares, start[plain, plain] ** 2))
-    entries = [(plain, plain, diagonal / datum(root[plain])), *_smoothing(setup, -1)]
-    if len(rows):
-        lower = draw("effect_wishart", [normal(0, 1)] * len(rows), start[rows, columns], start[columns, columns])
-        entries.append((rows, columns, lower / datum(root[columns])))
-    return lower_inverse(_placed(q, *entries))
+    def factors(self) -> tuple[Any, Any]:
+        """Γ and its inverse, once the pool has emitted."""
+        q = len(self.entries)
+        if isinstance(self.covariance, InverseWishart):
+            inverse = self._matrix(self.entries) * datum(self.multipliers)
+            if self.setup.structure.smoothed.any():  # those entries are SDs, not their inverses
+                smoothed = datum(np.diag(self.setup.structure.smoothed))
+                inverse = inverse * (1 - smoothed) + smoothed / (inverse * smoothed + 1 - smoothed)
+            return lower_inverse(inverse), inverse
+        if (self.partials == ZERO).all():
+            factor = self._matrix(self.entries)
+        else:
+            partial, sds = self._matrix(self.partials), self._matrix(np.tile(self.entries.diagonal(), (q, 1)).T)
+            unexplained = pt.log1p(-(partial**2)) @ datum(np.triu(np.full((q, q), 0.5), 1))
+            factor = sds * (partial + datum(np.eye(q))) * pt.exp(unexplained)
+        return factor, lower_inverse(factor)

@@ -9,17 +9,15 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.raise_op import CheckAndRaise
 
-from pmjoint.build.coefficients import add_hazards, add_markers
-from pmjoint.build.covariance import add_covariance
-from pmjoint.build.ops import JointLikelihood, lower_inverse
-from pmjoint.build.priors import datum
+from pmjoint.build.ops import JointLikelihood
+from pmjoint.build.parameters import Parameters, add_parameters
+from pmjoint.build.pool import datum
 from pmjoint.build.setup import Setup, prepare
 
 from pmjoint.components.base import choose
 from pmjoint.data import JointData
 from pmjoint.describe import Description, describe_spec
 from pmjoint.design.record import RECORD, cohort_arrays, encode
-from pmjoint.design.variables import parameter_vector, variable_labels
 from pmjoint.errors import FitError, SpecError
 from pmjoint.numerics.likelihood import NONE, Likelihood
 from pmjoint.numerics.planning import Method, make_plan, method_of
@@ -45,10 +43,7 @@ def build_model(spec: JointSpec, data: JointData, effects: Method = "auto") -> p
     """
     with pm.Model(model=None) as model:
         setup = add_data(spec, data)
-        add_markers(setup)
-        add_covariance(setup)
-        add_hazards(setup)
-        add_likelihood(setup, effects)
+        add_likelihood(setup, add_parameters(setup), effects)
     return model
 
 
@@ -67,21 +62,19 @@ def add_data(spec: JointSpec, data: JointData) -> Setup:
 
 def add_likelihood(
     setup: Setup,
+    parameters: Parameters,
     effects: Method = "auto",
     *,
     marker_terms: Mapping[str, Any] | None = None,
     hazard_terms: Mapping[Any, Any] | None = None,
 ) -> None:
-    """Add the likelihood, ``survival``, of the variables that the other builders have named.
+    """Add the likelihood, ``survival``, to the current model.
 
     ``marker_terms`` and ``hazard_terms`` add the user's own tensors to a marker's mean or a cause's
     log hazard: one value for each subject, in the order of ``setup.ids``.
     """
     choose("effects", effects, ["auto", "sampled", "integrated"])
     design, cohort, model = setup.design, setup.cohort, pm.modelcontext(None)
-    needed = [*variable_labels(design), *["effect_chol"] * bool(design.markers)]
-    if missing := [name for name in needed if name not in model.named_vars]:
-        raise SpecError(f"The model has no {missing[0]!r}. Call the other builders first.")
     added, offsets = _offsets(setup, marker_terms or {}, hazard_terms or {})
     typical = np.zeros((len(cohort), len(design.slugs))) if added else NONE
     likelihood = Likelihood(design, cohort, likelihood_units(design, cohort), typical)
@@ -99,17 +92,16 @@ def add_likelihood(
     if added and likelihood.units.count > len(cohort):
         offsets = offsets[likelihood.units.subject]
     outcome = cohort.possible @ 2 ** np.arange(len(design.hazards))
-    parameters = parameter_vector(design, model.named_vars, pt, lower_inverse)
     pm.CustomDist(
-        "survival", parameters, whitened, offsets, reals, integers, datum(outcome, np.int32),
+        "survival", parameters.vector, whitened, offsets, reals, integers, datum(outcome, np.int32),
         logp=_log_likelihood, random=_refuse_to_draw, dtype="int32",
         signature="(p),(i,q),(u,k),(r),(s),(n)->(n)",
         observed=pm.Data("outcome", outcome, dims="subject"), dims="subject",
     )  # fmt: skip
 
-    sections = [*describe_spec(design.spec, priors=False).sections, *setup.priors.items()]
+    sections = [*describe_spec(design.spec, priors=False).sections, *parameters.sections]
     record = {"design": design.to_record(), "effects": method_of(plan), "added_terms": added}
-    pm.Data(RECORD, encode(record | {"orders": plan.orders, "description": sections}))
+    pm.Data(RECORD, encode(record | {"orders": plan.orders, "description": sections, "priors": parameters.stated_priors}))
     description = Description(sections)
     model.str_repr = lambda *args, **kwargs: repr(description)
     model._repr_html_ = description._repr_html_

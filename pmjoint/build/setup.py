@@ -1,6 +1,6 @@
 """Everything that the builders need to know about a spec and its data."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -28,8 +28,6 @@ class Setup:
     blocks: dict[str, Block]
     structure: EffectStructure
     pilot: Pilot
-    priors: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
-    """The priors in words, which each builder adds to."""
 
     @property
     def ids(self) -> np.ndarray:

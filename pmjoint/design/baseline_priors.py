@@ -50,6 +50,8 @@ def baseline_block(design: Design, cause: int, cohort: Cohort) -> Block:
     for j, item in enumerate(given):
         if item is not None:
             free[j] = replace(free[j], label=baseline.names()[j], prior=item[0], link=item[1])
+            if baseline.links()[j] == "rate" != item[1]:
+                free[j] = replace(free[j], label=f"log of {free[j].label}")
 
     strata = hazard.stratum(cohort)
     for stratum in range(max(len(hazard.strata), 1)):
@@ -92,7 +94,7 @@ def _local(
         return [replace(level, label=name) for name in hazard.spec.baseline.names()], np.eye(size)
     if penalty is None:
         directions, sds = smooth_coordinates(basis, np.eye(size) - 1 / size)
-        pieces = [Free("deviations", normal(0, WEAK * sd), sd) for sd in sds[1:]]
+        pieces = [Free("terms", normal(0, WEAK * sd), sd, stated=f"Normal(level, {WEAK})") for sd in sds[1:]]
         return [level, *pieces], directions
     directions, sds = smooth_coordinates(basis, penalty)
     scale = Scale(f"{hazard.slug}_smoothing", only_prior(priors, "smoothing", smoothing_prior(1)))
@@ -113,7 +115,7 @@ def _parametric(
     for name, link, spread in zip(
         baseline.names()[1:], baseline.links()[1:], spreads(terms), strict=True
     ):
-        shape = Free(name, Prior("LogNormal", mu=0, sigma=1), 0.3, link=link)
+        shape = Free(name, Prior("Gamma", alpha=1.5, beta=0.5), 0.3, link=link)
         free.append(shape if link == "shape" else Free(name, normal(0, WEAK / spread), 1 / spread))
     if given[0] is None:
         centring[0] = basis.mean(axis=0)

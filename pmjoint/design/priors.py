@@ -47,6 +47,7 @@ class Free:
     start: float = 0.0
     link: str = "identity"
     effect: int | None = None
+    stated: str = ""  # the prior in words, where several coordinates make it up together
 
 
 @dataclass(frozen=True)

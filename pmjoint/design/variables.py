@@ -1,6 +1,6 @@
 """Between the variables that users see and the vector that the likelihood takes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -38,32 +38,30 @@ def baseline_values(hazard: HazardDesign, coefficients: Any, xp: Any = np) -> An
     return values / xp.where(rate, values[..., np.roll(np.arange(len(rate)), -1)], 1) if shape.any() else values
 
 
-def baseline_coefficients(hazard: HazardDesign, values: Any, xp: Any = np) -> Any:
+def baseline_coefficients(hazard: HazardDesign, values: np.ndarray) -> np.ndarray:
     rate, shape = _links(hazard)
-    if not rate.any():
-        return values
-    if rate.all():
-        return xp.log(values)
     if shape.any():
-        values = values * xp.where(rate, values[..., np.roll(np.arange(len(rate)), -1)], 1)
-    return xp.where(rate, xp.log(xp.where(rate, values, 1)), values - shape)
+        values = values * np.where(rate, np.roll(values, -1, axis=-1), 1)
+    return np.where(rate, np.log(np.where(rate, values, 1)), values - shape)
 
 
-def parameter_vector(
-    design: Design, variables: Mapping[str, Any], xp: Any = np, invert: Callable = np.linalg.inv
-) -> Any:
-    """(..., parameter), from variables with any leading dimensions and ``effect_chol`` for Γ."""
+def defining_names(design: Design) -> list[str]:
+    return [*variable_labels(design), *["effect_chol"] * bool(design.markers)]
+
+
+def parameter_vector(design: Design, variables: Mapping[str, np.ndarray]) -> np.ndarray:
+    """(..., parameter), from the defining variables with any leading dimensions."""
     parts = []
     for marker in design.markers:
-        parts += [variables[f"{marker.slug}_coef"], xp.log(variables[f"{marker.slug}_sigma"])[..., None]]
+        parts += [variables[f"{marker.slug}_coef"], np.log(variables[f"{marker.slug}_sigma"])[..., None]]
     for hazard in design.hazards:
         names = [name for name in ("coef", "association") if len(design.at(hazard, name))]
         parts += [variables[f"{hazard.slug}_{name}"] for name in names]
-        parts.append(baseline_coefficients(hazard, variables[f"{hazard.slug}_baseline"], xp))
-    if design.n_effects:
-        inverse = invert(variables["effect_chol"])
-        parts.append(inverse.reshape((*[inverse.shape[i] for i in range(inverse.ndim - 2)], -1)))
-    return xp.concatenate(parts, axis=-1)
+        parts.append(baseline_coefficients(hazard, variables[f"{hazard.slug}_baseline"]))
+    if design.markers:
+        inverse = np.tril(np.linalg.inv(variables["effect_chol"]))
+        parts.append(inverse.reshape(*inverse.shape[:-2], -1))
+    return np.concatenate(parts, axis=-1)
 
 
 def cholesky_factor(design: Design, parameters: np.ndarray) -> np.ndarray:

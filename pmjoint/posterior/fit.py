@@ -12,7 +12,7 @@ from pmjoint.describe import Description
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.model import Design
 from pmjoint.design.record import RECORD, decode, read_cohort
-from pmjoint.design.variables import parameter_vector, variable_labels
+from pmjoint.design.variables import defining_names, parameter_vector, variable_labels
 from pmjoint.errors import FitError
 from pmjoint.numerics.likelihood import NONE
 
@@ -67,7 +67,7 @@ class Fit:
     @cached_property
     def parameters(self) -> np.ndarray:
         """(chain, draw, parameter)."""
-        names = [*variable_labels(self.design), *["effect_chol"] * bool(self.design.markers)]
+        names = defining_names(self.design)
         return parameter_vector(self.design, {name: self.values(name) for name in names})
 
     @cached_property

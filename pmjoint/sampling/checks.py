@@ -6,6 +6,7 @@ import xarray as xr
 
 from pmjoint.data import some
 from pmjoint.numerics.planning import MAX_BIAS
+from pmjoint.posterior.fit import Fit
 from pmjoint.posterior.summary import convergence
 
 MAX_RHAT = 1.01
@@ -20,7 +21,7 @@ _ADVICE = {
 }
 
 
-def diagnose(idata: xr.DataTree) -> None:
+def diagnose(idata: xr.DataTree, partial: bool) -> None:
     """Record the worst R-hat and ESS and the divergences in the posterior's attributes.
 
     ``problems`` there says what is wrong, and is empty if nothing is.
@@ -28,9 +29,10 @@ def diagnose(idata: xr.DataTree) -> None:
     table = convergence(idata)
     divergences = int(idata["sample_stats"]["diverging"].sum())
     attrs = idata["posterior"].attrs
+    attrs.update(effects=Fit(idata).record["effects"], partial=int(partial))
     attrs.update(max_r_hat=table["r_hat"].max(), min_ess_bulk=table["ess_bulk"].min(), divergences=divergences)
     problems = []
-    if attrs.get("partial"):
+    if partial:
         problems.append("Sampling was interrupted, so this fit is partial.")
     if idata["posterior"].sizes["chain"] < 2:
         problems.append("One chain cannot show whether the sampler has converged.")

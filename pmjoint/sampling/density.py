@@ -17,7 +17,7 @@ from pytensor.graph import clone_replace, rewrite_graph, vectorize_graph
 from pytensor.graph.basic import equal_computations
 from pytensor.graph.traversal import graph_inputs
 
-from pmjoint.build.priors import PYTHON
+from pmjoint.build.pool import PYTHON
 
 
 class _Compiled(NamedTuple):
@@ -66,13 +66,13 @@ def compile_density(model: pm.Model) -> Density:
         return Density(function, shared)
 
 
-def evaluate_variables(model: pm.Model, names: list[str], values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Named variables for all draws at once, from the value variables (draw, ...).
+def evaluate_variables(model: pm.Model, variables: list[Any], values: dict[str, np.ndarray]) -> list[np.ndarray]:
+    """Variables for all draws at once, from the value variables (draw, ...).
 
     It runs in NumPy: compiling would take longer than this does.
     """
     with _COMPILING:
-        outputs = model.replace_rvs_by_values([model[name] for name in names])
+        outputs = model.replace_rvs_by_values(variables)
         batched = {v: pt.tensor(shape=(None, *v.type.shape), dtype=v.dtype) for v in model.value_vars if v.name in values}
         outputs = vectorize_graph(outputs, batched)
         with warnings.catch_warnings():
@@ -80,7 +80,7 @@ def evaluate_variables(model: pm.Model, names: list[str], values: dict[str, np.n
             function = pytensor.function(list(batched.values()), outputs, mode=PYTHON, on_unused_input="ignore", accept_inplace=True)
     count = len(next(iter(values.values())))
     results = function(*(values[variable.name] for variable in batched))
-    return {
-        name: np.broadcast_to(result, (count, *result.shape[result.ndim - model[name].ndim :]))
-        for name, result in zip(names, results, strict=True)
-    }
+    return [
+        np.broadcast_to(result, (count, *result.shape[result.ndim - variable.ndim :]))
+        for variable, result in zip(variables, results, strict=True)
+    ]

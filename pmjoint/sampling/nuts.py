@@ -12,6 +12,7 @@ from pymc.backends.arviz import patch_nutpie_idata
 
 from pmjoint.build.model import EFFECTS
 from pmjoint.errors import FitError
+from pmjoint.posterior.fit import Fit
 from pmjoint.sampling.density import evaluate_variables
 from pmjoint.sampling.space import Space
 
@@ -53,10 +54,11 @@ def run_nuts(space: Space, draws: int, **options: Any) -> tuple[np.ndarray, xr.D
 def assemble(
     model: pm.Model, space: Space, z: np.ndarray, stats: xr.Dataset, seconds: float
 ) -> xr.DataTree:
-    names = [v.name for v in [*model.deterministics, *model.free_RVs] if v.name != EFFECTS]
-    values = evaluate_variables(model, names, space.values(z.reshape(-1, z.shape[-1])))
+    variables = [v for v in [*model.deterministics, *model.free_RVs] if v.name != EFFECTS]
+    vector = model["survival"].owner.op.dist_params(model["survival"].owner)[0]
+    *values, used = evaluate_variables(model, [*variables, vector], space.values(z.reshape(-1, z.shape[-1])))
     posterior = xr.Dataset(coords={dim: stats[dim] for dim in ("chain", "draw")})
-    for name, array in values.items():
+    for name, array in zip([variable.name for variable in variables], values, strict=True):
         dims = model.named_vars_to_dims.get(name) or [None] * (array.ndim - 1)
         dims = [dim or f"{name}_dim_{j}" for j, dim in enumerate(dims)]
         posterior[name] = ("chain", "draw", *dims), array.reshape(*z.shape[:2], *array.shape[1:]).copy()
@@ -65,4 +67,9 @@ def assemble(
     posterior.attrs["sample_dims"] = ["chain", "draw"]
     idata = xr.DataTree.from_dict({"posterior": posterior, "sample_stats": stats})
     patch_nutpie_idata(idata, model, sampling_time=seconds)
+    if not np.allclose(Fit(idata).parameters.reshape(used.shape), used, rtol=1e-6, atol=1e-6 * used.std(axis=0) + 1e-9):
+        raise FitError(
+            "The model's named parameters are not the ones that its likelihood uses, as happens after "
+            "pm.do. To hold a parameter at a value, give it a narrow prior."
+        )
     return idata

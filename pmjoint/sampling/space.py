@@ -36,7 +36,7 @@ class Space:
             if variable.name == EFFECTS:
                 starts[name] = np.zeros([len(model.coords[dim]) for dim in ("subject", "effect")])
             elif hasattr(variable.tag, "start"):
-                starts[name], ours[name] = variable.tag.start
+                starts[name], ours[name] = np.broadcast_arrays(*variable.tag.start)
         self.given = {}
         if self.initvals or len(starts) < len(self.names):
             point = make_initial_point_fn(model=model, overrides=self.initvals, jitter_rvs=set())(0)

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pmjoint.build.coefficients import add_hazards, add_markers
-from pmjoint.build.covariance import add_covariance
-from pmjoint.build.priors import PYTHON
+from pmjoint.build.parameters import add_parameters
+from pmjoint.build.pool import PYTHON
 from pmjoint.build.setup import Setup
 from pmjoint.components.base import choose
 from pmjoint.design.model import Design
@@ -71,14 +70,9 @@ def _factor(design: Design, given: Mapping[str, Any]) -> np.ndarray:
 
 
 def prior_draw(setup: Setup, rng: np.random.Generator) -> np.ndarray:
-    design = setup.design
-    with pm.Model(model=None) as model:
-        add_markers(setup)
-        add_covariance(setup)
-        add_hazards(setup)
-    names = [*variable_labels(design), *["effect_chol"] * bool(design.markers)]
+    with pm.Model(model=None):
+        vector = add_parameters(setup).vector
     try:
-        values = pm.draw([model[name] for name in names], random_seed=rng, mode=PYTHON)
+        return pm.draw(vector, random_seed=rng, mode=PYTHON)
     except NotImplementedError:
         raise SpecError("A flat prior cannot be drawn from. Give parameters, or proper priors.") from None
-    return parameter_vector(design, dict(zip(names, values, strict=True)))
