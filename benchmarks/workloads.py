@@ -7,7 +7,9 @@ import pmjoint as pj
 
 
 def current_value_spec(marker: str, causes: tuple[str, ...], covariates: str) -> pj.JointSpec:
-    hazards = [pj.Hazard(cause, pj.SplineHazard(), covariates, pj.Value(marker)) for cause in causes]
+    hazards = [
+        pj.Hazard(cause, pj.SplineHazard(), covariates, pj.Value(marker)) for cause in causes
+    ]
     return pj.JointSpec([pj.Marker(marker, pj.Linear())], hazards)
 
 
@@ -21,7 +23,9 @@ def pbc(competing: bool) -> tuple[pj.JointSpec, pj.JointData]:
     return current_value_spec("log_bili", data.causes, "drug + age"), data
 
 
-def current_value(n: int, seed: int, trajectory: pj.Trajectory | None = None) -> tuple[pj.JointSpec, pj.JointData]:
+def current_value(
+    n: int, seed: int, trajectory: pj.Trajectory | None = None
+) -> tuple[pj.JointSpec, pj.JointData]:
     """A cohort like PBC's, with two causes and about six visits each."""
     rng = np.random.default_rng(seed)
     subjects = pd.DataFrame({"drug": rng.binomial(1, 0.5, n), "age": rng.normal(50, 10, n)})

@@ -40,6 +40,6 @@ from .posterior.storage import load, save
 from .posterior.subjects import cause_probabilities
 from .posterior.summary import contrast, summary
 from .sampling.sample import sample
-from .spec import Hazard, JointSpec, Marker
 from .simulation.simulate import Simulation, simulate
+from .spec import Hazard, JointSpec, Marker
 from .workflows.pieces import select_pieces

@@ -45,7 +45,11 @@ def describe_spec(spec: Any, priors: bool = True) -> Description:
             "coef": "Normal(0, 2.5 sd(y) / sd(term)); mean level Normal(mean(y), 2.5 sd(y))",
             "sigma": "HalfNormal(2.5 sd(y))",
         }
-        defaults |= {"smoothing": "HalfNormal(2.5 sd(y) / sd(term))"} if hasattr(marker.trajectory, "population") else {}
+        defaults |= (
+            {"smoothing": "HalfNormal(2.5 sd(y) / sd(term))"}
+            if hasattr(marker.trajectory, "population")
+            else {}
+        )
         given = {**marker.trajectory.priors, **marker.family.priors, **marker.priors}
         sections.append((f"Marker {marker.name}", rows + _priors(defaults, given) * priors))
     for hazard in spec.hazards:
@@ -62,13 +66,17 @@ def describe_spec(spec: Any, priors: bool = True) -> Description:
         for link in hazard.links:
             name = link.label() if isinstance(link, Association) else f"α*({link.marker})"
             scale = "2.5 / sd(term)" if isinstance(link, Association) else "2.5"
-            defaults |= {} if "association" in given or link.priors else {name: f"Normal(0, {scale})"}
+            defaults |= (
+                {} if "association" in given or link.priors else {name: f"Normal(0, {scale})"}
+            )
             given |= {f"{key} of {name}": prior for key, prior in link.priors.items()}
         sections.append((f"Hazard of {hazard.cause}", rows + _priors(defaults, given) * priors))
     if spec.markers:
         rows = [("b", f"Normal(0, ΓΓ') with {_bare(spec.covariance)}")]
         given = dict(spec.covariance.priors)
-        sections.append(("Random effects", rows + _priors(_spread(spec.covariance), given) * priors))
+        sections.append(
+            ("Random effects", rows + _priors(_spread(spec.covariance), given) * priors)
+        )
     return Description(sections)
 
 

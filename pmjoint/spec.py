@@ -190,7 +190,9 @@ def _refuse_collinear(cause: str, links: list[Link], shape: Trajectory, probe: n
         if isinstance(link, Association):
             weights = link.lagged_features(curve, probe)
             if weights.shape != (len(probe), 1 + shape.size()):
-                raise SpecError(f"The features of {link!r} must have the shape of curve.value(time).")
+                raise SpecError(
+                    f"The features of {link!r} must have the shape of curve.value(time)."
+                )
             rows.append((weights[:, columns] / scale).ravel())
         elif isinstance(link, SharedEffects):
             rows += list(np.tile(np.eye(len(columns)), len(probe)))

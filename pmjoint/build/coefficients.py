@@ -32,9 +32,15 @@ def request_block(pool: Pool, setup: Setup, block: Block) -> Requested:
                 scales[prior] = _request_scale(pool, prior)
             scale: Any = scales[prior]
             if isinstance(prior.prior, Horseshoe):
-                scale = scale, pool.positive(prior.name, Prior("HalfCauchy", beta=1), 1.0), prior.prior.slab
+                scale = (
+                    scale,
+                    pool.positive(prior.name, Prior("HalfCauchy", beta=1), 1.0),
+                    prior.prior.slab,
+                )
             handles.append(pool.shrunken(scale, free.unit, information[j], pull[j]))
-            lines[free.label] = f"~ Normal(0, {prior.name} × its unit), {prior.name} ~ {prior.prior}"
+            lines[free.label] = (
+                f"~ Normal(0, {prior.name} × its unit), {prior.name} ~ {prior.prior}"
+            )
             continue
         if free.link == "identity":
             handles.append(pool.real(group, prior, starts[j], free.unit))
@@ -64,7 +70,9 @@ def _request_scale(pool: Pool, scale: Scale) -> int:
 def _estimates(setup: Setup, block: Block) -> list[np.ndarray]:
     """The pilot's estimates, moved to the coordinates that the priors are on."""
     pilot = setup.pilot
-    starts, information, pull = (v[block.name].copy() for v in (pilot.free, pilot.information, pilot.pull))
+    starts, information, pull = (
+        v[block.name].copy() for v in (pilot.free, pilot.information, pilot.pull)
+    )
     for j, free in enumerate(block.free):
         if free.link == "shape":  # the coordinate before it is log(rate × shape) in the pilot
             starts[j - 1] -= np.log(max(starts[j] + 1, 0.05))
@@ -91,7 +99,9 @@ def request_sds(
     """SDs, half-normal by default. ``keys`` name the user's priors on an SD and on a variance."""
     handles, lines = [], []
     given = zip(*(pick(priors, key, labels) for key in keys), strict=True)
-    for label, (on_sd, on_variance), scale, start in zip(labels, given, np.atleast_1d(scales), starts, strict=True):
+    for label, (on_sd, on_variance), scale, start in zip(
+        labels, given, np.atleast_1d(scales), starts, strict=True
+    ):
         if on_sd and on_variance:
             raise SpecError(f"Give a prior for {keys[0]!r} or for {keys[1]!r}, not both.")
         prior = on_sd or on_variance or half_normal(scale)

@@ -42,7 +42,9 @@ class CovarianceRequest:
         for marker in design.markers:
             if len(knots := marker.effects[structure.smoothed[marker.effects]]):
                 own, which = np.unique(structure.same_sd[knots], return_inverse=True)
-                labels = [design.effect_labels[j] for j in own] if len(own) > 1 else [marker.spec.name]
+                labels = (
+                    [design.effect_labels[j] for j in own] if len(own) > 1 else [marker.spec.name]
+                )
                 handles, lines = request_sds(
                     self.pool, f"{marker.slug}_smoothing", {**marker.spec.trajectory.priors, **marker.spec.priors},
                     ("smoothing", "smoothing_variance"), labels, WEAK * structure.units[own], self.start[own, own],
@@ -67,8 +69,12 @@ class CovarianceRequest:
     def _direct(self) -> None:
         names, units = self.setup.design.effect_labels, self.setup.structure.units
         for key, cells in ("diagonal", np.c_[self.plain, self.plain]), ("off_diagonal", self.pairs):
-            labels = [", ".join(dict.fromkeys([names[row], names[column]])) for row, column in cells]
-            for (row, column), label, prior in zip(cells, labels, pick(self.covariance.priors, key, labels), strict=True):
+            labels = [
+                ", ".join(dict.fromkeys([names[row], names[column]])) for row, column in cells
+            ]
+            for (row, column), label, prior in zip(
+                cells, labels, pick(self.covariance.priors, key, labels), strict=True
+            ):
                 start, scale = self.start[row, column], WEAK * units[row]
                 prior = prior or (half_normal(scale) if row == column else normal(0, scale))
                 if not isinstance(prior, Prior):
@@ -85,19 +91,27 @@ class CovarianceRequest:
         given, plain, structure = self.covariance, self.plain, self.setup.structure
         scale, size = np.ones(len(structure.units)), structure.correlated.sum(axis=1)[plain]
         if isinstance(given.scale, tuple):
-            require_count("The length of InverseWishart's scale", len(given.scale), len(plain), len(plain))
+            require_count(
+                "The length of InverseWishart's scale", len(given.scale), len(plain), len(plain)
+            )
         scale[plain] = (0.1 * structure.units[plain]) ** 2 if given.scale is None else given.scale
         dfs = size + 1.0 if given.df is None else np.full(len(plain), given.df)
         if (dfs <= size - 1).any():
-            raise SpecError(f"InverseWishart needs df above {size.max() - 1} for {size.max()} effects.")
+            raise SpecError(
+                f"InverseWishart needs df above {size.max() - 1} for {size.max()} effects."
+            )
         start = np.linalg.inv(self.start) * np.sqrt(scale)
         self.multipliers /= np.sqrt(scale)
         for j, label, df in zip(plain, self.labels, dfs, strict=True):
             squared = Prior("Gamma", alpha=float(df - self.later[j]) / 2, beta=0.5)
             self.entries[j, j] = self.pool.positive("effect_chol", squared, start[j, j], 2)
-            self.lines.append((f"covariance[{label}]", f"~ InverseWishart(df={df:g}, scale={scale[j]:.4g})"))
+            self.lines.append(
+                (f"covariance[{label}]", f"~ InverseWishart(df={df:g}, scale={scale[j]:.4g})")
+            )
         for row, column in self.pairs:
-            self.entries[row, column] = self.pool.real("effect_chol", normal(0, 1), start[row, column], start[column, column])
+            self.entries[row, column] = self.pool.real(
+                "effect_chol", normal(0, 1), start[row, column], start[column, column]
+            )
 
     def _matrix(self, handles: np.ndarray) -> Any:
         return self.pool.values[datum(self.pool.at(handles), int)]
@@ -114,7 +128,10 @@ class CovarianceRequest:
         if (self.partials == ZERO).all():
             factor = self._matrix(self.entries)
         else:
-            partial, sds = self._matrix(self.partials), self._matrix(np.tile(self.entries.diagonal(), (q, 1)).T)
+            partial, sds = (
+                self._matrix(self.partials),
+                self._matrix(np.tile(self.entries.diagonal(), (q, 1)).T),
+            )
             unexplained = pt.log1p(-(partial**2)) @ datum(np.triu(np.full((q, q), 0.5), 1))
             factor = sds * (partial + datum(np.eye(q))) * pt.exp(unexplained)
         return factor, lower_inverse(factor)

@@ -13,7 +13,6 @@ from pmjoint.build.ops import JointLikelihood
 from pmjoint.build.parameters import Parameters, add_parameters
 from pmjoint.build.pool import datum
 from pmjoint.build.setup import Setup, prepare
-
 from pmjoint.components.base import choose
 from pmjoint.data import JointData
 from pmjoint.describe import Description, describe_spec
@@ -51,7 +50,9 @@ def add_data(spec: JointSpec, data: JointData) -> Setup:
     """Put the data in the current model, and return what the other ``add_*`` builders take."""
     model = pm.modelcontext(None)
     if model.name:
-        raise SpecError("Build a joint model in a pm.Model with no name: a name renames its variables.")
+        raise SpecError(
+            "Build a joint model in a pm.Model with no name: a name renames its variables."
+        )
     setup = prepare(spec, data)
     model.add_coord("subject", setup.ids.tolist())
     pm.Data("pmjoint_position", np.arange(len(setup.ids)), dims="subject")
@@ -101,7 +102,13 @@ def add_likelihood(
 
     sections = [*describe_spec(design.spec, priors=False).sections, *parameters.sections]
     record = {"design": design.to_record(), "effects": method_of(plan), "added_terms": added}
-    pm.Data(RECORD, encode(record | {"orders": plan.orders, "description": sections, "priors": parameters.stated_priors}))
+    pm.Data(
+        RECORD,
+        encode(
+            record
+            | {"orders": plan.orders, "description": sections, "priors": parameters.stated_priors}
+        ),
+    )
     description = Description(sections)
     model.str_repr = lambda *args, **kwargs: repr(description)
     model._repr_html_ = description._repr_html_
@@ -123,7 +130,9 @@ def _offsets(setup: Setup, marker_terms: Mapping, hazard_terms: Mapping) -> tupl
     return [f"{design.slugs[j]}_added" for j in terms], pt.stack(columns, axis=1)
 
 
-_unchanged = CheckAndRaise(ValueError, "A joint model's outcomes cannot be swapped: build it again.")
+_unchanged = CheckAndRaise(
+    ValueError, "A joint model's outcomes cannot be swapped: build it again."
+)
 
 
 def _log_likelihood(value: Any, *inputs: Any) -> Any:

@@ -61,8 +61,13 @@ def _kernel_by_symbol() -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = context.call_conv.get_function_type(numba.float64, types)
         function = cgutils.get_or_insert_function(builder.module, kind, _VERSION)
-        values = [context.get_constant(numba.int64, kernel.GRADIENT), *cgutils.unpack_tuple(builder, args[0])]
-        status, result = context.call_conv.call_function(builder, function, numba.float64, types, values)
+        values = [
+            context.get_constant(numba.int64, kernel.GRADIENT),
+            *cgutils.unpack_tuple(builder, args[0]),
+        ]
+        status, result = context.call_conv.call_function(
+            builder, function, numba.float64, types, values
+        )
         with builder.if_then(status.is_error, likely=False):
             context.call_conv.return_status_propagate(builder, status)
         return result
@@ -75,7 +80,9 @@ def _funcify_likelihood(op: Op, **kwargs: Any) -> tuple[Any, str]:
     call = _kernel_by_symbol()
 
     @numba_njit
-    def joint_likelihood(parameters: Any, effects: Any, offsets: Any, reals: Any, integers: Any) -> Any:
+    def joint_likelihood(
+        parameters: Any, effects: Any, offsets: Any, reals: Any, integers: Any
+    ) -> Any:
         d_parameters, d_effects = np.empty(parameters.shape), np.empty(effects.shape)
         d_offsets, density = np.empty(offsets.shape), np.empty(())
         density[()] = call((

@@ -40,10 +40,17 @@ def add_parameters(setup: Setup) -> Parameters:
             np.exp(setup.pilot.parameters[design.at(marker, "sigma")]),
         )  # fmt: skip
         sigmas += handles
-        sections.append((f"Priors of the marker {marker.spec.name}", requests[f"{marker.slug}_coef"].lines + lines))
+        sections.append(
+            (
+                f"Priors of the marker {marker.spec.name}",
+                requests[f"{marker.slug}_coef"].lines + lines,
+            )
+        )
     for hazard in design.hazards:
         lines = requests[name].lines if (name := f"{hazard.slug}_coef") in requests else []
-        lines += [(f"baseline {label}", text) for label, text in requests[f"{hazard.slug}_baseline"].lines]
+        lines += [
+            (f"baseline {label}", text) for label, text in requests[f"{hazard.slug}_baseline"].lines
+        ]
         sections.append((f"Priors of the hazard of {hazard.spec.cause}", lines))
     covariance = CovarianceRequest(pool, setup) if design.markers else None
     pool.emit()
@@ -62,7 +69,9 @@ def add_parameters(setup: Setup) -> Parameters:
         factor, inverse = covariance.factors()
         alphas, placed = _from_stars(setup, pool, requests, factor, inverse)
         sources += [inverse.ravel(), *alphas]
-        matrix = np.hstack([matrix, np.eye(design.n_parameters)[:, design.slices["precision"]], *placed])
+        matrix = np.hstack(
+            [matrix, np.eye(design.n_parameters)[:, design.slices["precision"]], *placed]
+        )
     vector = datum(matrix) @ pt.concatenate(sources)
 
     _name_variables(setup, vector, factor)
@@ -104,7 +113,9 @@ def _from_stars(
     placed = np.zeros((design.n_parameters, *handles.shape))
     for k, hazard in enumerate(design.hazards):
         if block := setup.blocks.get(f"{hazard.slug}_coef"):
-            for free, handle, position in zip(block.free, requests[block.name].handles, block.positions, strict=True):
+            for free, handle, position in zip(
+                block.free, requests[block.name].handles, block.positions, strict=True
+            ):
                 if free.effect is not None:
                     handles[k, free.effect], placed[position, k, free.effect] = handle, 1
     alphas, matrices = [], []
@@ -137,8 +148,12 @@ def _name_variables(setup: Setup, vector: Any, factor: Any) -> None:
             if name in labels:
                 report(name, part(name), labels[name])
         if hazard.shared:
-            stars = [model[name][s.terms] @ _own_factor(setup, s.marker, factor) for s in hazard.shared]
-            report(f"{name}_star", pt.concatenate(stars), [t for s in hazard.shared for t in s.labels])
+            stars = [
+                model[name][s.terms] @ _own_factor(setup, s.marker, factor) for s in hazard.shared
+            ]
+            report(
+                f"{name}_star", pt.concatenate(stars), [t for s in hazard.shared for t in s.labels]
+            )
         name = f"{hazard.slug}_baseline"
         report(name, baseline_values(hazard, part(name), pt), labels[name])
     if design.markers:

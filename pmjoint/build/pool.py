@@ -131,7 +131,9 @@ class Pool:
             items: list[Any] = [self._items[handle] for handle in handles]
             raw = self._variable(handles, items)
             if is_real:
-                reals.append(datum([i.centre for i in items]) + datum([i.step for i in items]) * raw)
+                reals.append(
+                    datum([i.centre for i in items]) + datum([i.step for i in items]) * raw
+                )
                 real += handles
             else:
                 logs.append(pt.log(raw) * datum([item.power for item in items]))
@@ -142,7 +144,10 @@ class Pool:
         reals += [self._normals(normal, pt.concatenate(parts))] if normal else []
         self._order += [*real, *normal]
         self._logs = {handle: len(self._order) + j for j, handle in enumerate(positive)}
-        self.values, self.size = pt.concatenate([*parts, *reals, *logs]), len(self._order) + len(positive)
+        self.values, self.size = (
+            pt.concatenate([*parts, *reals, *logs]),
+            len(self._order) + len(positive),
+        )
 
     def at(self, handles: Any) -> np.ndarray:
         position = np.zeros(len(self._items) + 2, int)
@@ -162,10 +167,16 @@ class Pool:
 
     def _variable(self, handles: list[int], items: list[_Drawn]) -> Any:
         kind = items[0].prior.distribution
-        values = {key: datum([i.prior.parameters[key] for i in items]) for key in sorted(items[0].prior.parameters)}
+        values = {
+            key: datum([i.prior.parameters[key] for i in items])
+            for key in sorted(items[0].prior.parameters)
+        }
         shape = {} if values else {"shape": len(items)}
         raw = self._register(kind, handles, lambda name: getattr(pm, kind)(name, **values, **shape))
-        starts, transform = np.array([item.start for item in items]), pm.modelcontext(None).rvs_to_transforms[raw]
+        starts, transform = (
+            np.array([item.start for item in items]),
+            pm.modelcontext(None).rvs_to_transforms[raw],
+        )
         with np.errstate(all="ignore"):
             if kind in POSITIVE:
                 starts = np.log(starts)
@@ -184,8 +195,12 @@ class Pool:
         mean, scale, unit, information, pull = zip(*(self._items[h] for h in handles), strict=True)
         sds = scales[datum(self.at([s[0] if isinstance(s, tuple) else s for s in scale]), int)]
         if any(isinstance(s, tuple) for s in scale):
-            local, slab = zip(*(s[1:] if isinstance(s, tuple) else (ONE, np.inf) for s in scale), strict=True)
-            sds = ((sds * scales[datum(self.at(list(local)), int)]) ** -2 + datum(slab) ** -2) ** -0.5
+            local, slab = zip(
+                *(s[1:] if isinstance(s, tuple) else (ONE, np.inf) for s in scale), strict=True
+            )
+            sds = (
+                (sds * scales[datum(self.at(list(local)), int)]) ** -2 + datum(slab) ** -2
+            ) ** -0.5
         sds = sds * datum(unit)
         ratio = pt.sqrt(1 + datum(information) * sds**2)
         shift = datum(pull) * sds / ratio

@@ -47,5 +47,7 @@ def prepare(spec: JointSpec, data: JointData) -> Setup:
     for k, hazard in enumerate(design.hazards):
         blocks += [hazard_block(design, hazard, cohort), baseline_block(design, k, cohort)]
     blocks, structure = [block for block in blocks if block.free], effect_structure(design, cohort)
-    pilot = pilot_fit(Likelihood(design, cohort, likelihood_units(design, cohort)), blocks, structure)
+    pilot = pilot_fit(
+        Likelihood(design, cohort, likelihood_units(design, cohort)), blocks, structure
+    )
     return Setup(design, cohort, {block.name: block for block in blocks}, structure, pilot)

@@ -149,7 +149,11 @@ def choose(what: str, value: Any, valid: Iterable[Any]) -> None:
 
 
 def require_count(what: str, value: Any, low: int, high: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Integral)
+        or not low <= int(value) <= high
+    ):
         raise SpecError(f"{what} must be a whole number from {low} to {high:,}, not {value!r}.")
 
 
@@ -162,7 +166,9 @@ def require_positive(what: str, value: Any, *, zero: bool = False) -> None:
 def require_kind(what: str, value: Any, kind: type, example: str) -> None:
     if not isinstance(value, kind):
         hint = " Add () to make one." if isinstance(value, type) and issubclass(value, kind) else ""
-        raise SpecError(f"{what} must be a {kind.__name__}, such as {example}, not {value!r}.{hint}")
+        raise SpecError(
+            f"{what} must be a {kind.__name__}, such as {example}, not {value!r}.{hint}"
+        )
 
 
 def distinct_times(what: str, values: Any, limit: int) -> tuple[float, ...]:

@@ -1,5 +1,6 @@
 """Baseline hazards. Each supplies a basis, and the log hazard is linear in it."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, Self
 
@@ -163,7 +164,9 @@ class Piecewise(Baseline):
             levels = np.r_[np.arange(1, whole) / whole, halves]
         cuts = np.sort(np.quantile(event_times, levels))
         # With ties or few events some pieces would hold none; each joins the next.
-        before, first = np.unique(np.searchsorted(np.sort(event_times), cuts, "right"), return_index=True)
+        before, first = np.unique(
+            np.searchsorted(np.sort(event_times), cuts, "right"), return_index=True
+        )
         return self.replace(n=None, cuts=cuts[first[before < len(event_times)]])
 
     def breaks(self) -> tuple[float, ...]:
@@ -179,7 +182,7 @@ class Piecewise(Baseline):
 
     def names(self) -> list[str]:
         edges = short([0, *self.breaks(), np.inf])
-        return [f"{low} to {high}" for low, high in zip(edges, edges[1:], strict=False)]
+        return [f"{low} to {high}" for low, high in itertools.pairwise(edges)]
 
     def links(self) -> list[Link]:
         return ["rate"] * self.size()

@@ -1,6 +1,7 @@
 """The shape in time of a marker's mean: an intercept plus the columns of a basis."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
@@ -51,7 +52,7 @@ class Trajectory(Component):
         nodes, weights = share**3, 1.5 * share**2 * weights
         result = np.zeros_like(self.basis(time))
         edges = [0.0, *(edge for edge in self.breaks() if edge > 0), np.inf]
-        for low, high in zip(edges, edges[1:], strict=False):
+        for low, high in itertools.pairwise(edges):
             length = np.clip(time, low, high) - low
             for node, weight in zip(nodes, weights, strict=True):
                 result += (weight * length)[:, None] * self.basis(low + node * length)

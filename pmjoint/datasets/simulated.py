@@ -17,7 +17,9 @@ from pmjoint.spec import Hazard, JointSpec, Marker
 
 def sheikh_spec() -> JointSpec:
     """The model of the paper's simulation study."""
-    hazards = [Hazard(cause, Exponential(), "x1 + x2", SharedEffects("y")) for cause in ("first", "second")]
+    hazards = [
+        Hazard(cause, Exponential(), "x1 + x2", SharedEffects("y")) for cause in ("first", "second")
+    ]
     return JointSpec([Marker("y", Linear(), "x1 + x2")], hazards, Cholesky())
 
 
@@ -70,7 +72,9 @@ def select_spec(pieces: int = 70) -> JointSpec:
     return JointSpec([Marker("log_psa", Linear(), _COVARIATES)], hazards, Cholesky())
 
 
-def select_like(n: int = 22_792, *, masking: float = 0.266, random_seed: RandomState = None) -> Simulation:
+def select_like(
+    n: int = 22_792, *, masking: float = 0.266, random_seed: RandomState = None
+) -> Simulation:
     """A simulated cohort with the shape of SELECT, whose data are not public.
 
     Its size, visits, follow-up, covariates' distributions, share of events and associations follow
@@ -102,4 +106,12 @@ def select_like(n: int = 22_792, *, masking: float = 0.266, random_seed: RandomS
     for grade in spec.causes:
         spec = spec.with_hazard(grade, baseline=Piecewise(cuts=[2, 7]))
     censoring = np.minimum(2 + 12.25 * rng.beta(3, 2.8, n), 14.25)
-    return simulate(spec, subjects, parameters, visits=times, censoring=censoring, masking=masking, random_seed=rng)
+    return simulate(
+        spec,
+        subjects,
+        parameters,
+        visits=times,
+        censoring=censoring,
+        masking=masking,
+        random_seed=rng,
+    )

@@ -73,7 +73,10 @@ def _given(hazard: HazardDesign, priors: Mapping[str, Any]) -> list[tuple[Prior,
     names, links = baseline.names(), baseline.links()
     given: list[Any] = [None] * len(names)
     rates = [j for j, link in enumerate(links) if link == "rate"]
-    for key in {key_name(key) for key in priors} & set(baseline.valid_priors()) - {"level", "smoothing"}:
+    for key in {key_name(key) for key in priors} & set(baseline.valid_priors()) - {
+        "level",
+        "smoothing",
+    }:
         terms = rates if key in ("rate", "log_rate") else range(len(names))
         terms = [names.index(key)] if key in names and key != "rate" else terms
         for j, prior in zip(terms, pick(priors, key, [names[j] for j in terms]), strict=True):
@@ -94,7 +97,10 @@ def _local(
         return [replace(level, label=name) for name in hazard.spec.baseline.names()], np.eye(size)
     if penalty is None:
         directions, sds = smooth_coordinates(basis, np.eye(size) - 1 / size)
-        pieces = [Free("terms", normal(0, WEAK * sd), sd, stated=f"Normal(level, {WEAK})") for sd in sds[1:]]
+        pieces = [
+            Free("terms", normal(0, WEAK * sd), sd, stated=f"Normal(level, {WEAK})")
+            for sd in sds[1:]
+        ]
         return [level, *pieces], directions
     directions, sds = smooth_coordinates(basis, penalty)
     scale = Scale(f"{hazard.slug}_smoothing", only_prior(priors, "smoothing", smoothing_prior(1)))

@@ -82,7 +82,9 @@ class HazardDesign:
                 labels += [f"{label}:{name}" for name in self.codings[str(link.by)].names]
             else:
                 columns, labels = self.effect_columns[link.marker], marker.effect_labels
-            designs.append(LinkDesign(link, marker, columns, first + np.arange(len(labels)), labels))
+            designs.append(
+                LinkDesign(link, marker, columns, first + np.arange(len(labels)), labels)
+            )
             first += len(labels)
         return designs
 
@@ -167,7 +169,9 @@ class HazardDesign:
     @cached_property
     def _probed(self) -> list[Piece]:
         time = np.r_[np.geomspace(1e-6, 1, 30), np.linspace(0.01, 4, 170)] * self.span[1]
-        return self.pieces(time, {by: np.ones((200, len(self.means[by]))) for by in self.interactions})
+        return self.pieces(
+            time, {by: np.ones((200, len(self.means[by]))) for by in self.interactions}
+        )
 
     @cached_property
     def is_constant(self) -> bool:
@@ -185,6 +189,8 @@ class HazardDesign:
         for (link, _, _, terms, _), reference in zip(self.links, self.references, strict=True):
             if isinstance(link, Association):
                 # A varying coefficient is defined around the reference, and so adds nothing here.
-                typical = np.r_[np.zeros(link.n_knots()) if link.varying else 1, self.means[str(link.by)]]
+                typical = np.r_[
+                    np.zeros(link.n_knots()) if link.varying else 1, self.means[str(link.by)]
+                ]
                 shift = shift + association[..., terms] @ typical * reference
         return shift

@@ -73,7 +73,9 @@ def learn(spec: JointSpec, data: JointData) -> tuple[Design, Cohort]:
         references=tuple(tuple(map(reference, hazard.links)) for hazard in hazards),
     )
     for k, (given, hazard) in enumerate(zip(spec.hazards, design.hazards, strict=True)):
-        require_count("The number of baseline terms", len(hazard.baseline_labels), 1, MAX_BASELINE_TERMS)
+        require_count(
+            "The number of baseline terms", len(hazard.baseline_labels), 1, MAX_BASELINE_TERMS
+        )
         _refuse_absorbed(hazard.spec, hazard.labels, cohort)
         coding = design.codings[hazard.formula]
         levels = coding.factor_levels(data.subject_covariates(coding.columns))

@@ -143,7 +143,9 @@ class Design:
         covariates = {text: coding.apply(frame, data.ids) for text, coding in self.codings.items()}
         strata = {name: self._stratum(name, frame[name], data.ids) for name in self.strata}
         nothing = Visits(np.empty(0, int), np.empty(0), np.empty(0))
-        visits = tuple(measurements(data, m.name) if markers else nothing for m in self.spec.markers)
+        visits = tuple(
+            measurements(data, m.name) if markers else nothing for m in self.spec.markers
+        )
         origin = np.full(data.n_subjects, self.span[0])
         none = np.zeros((data.n_subjects, len(self.spec.hazards)), bool)
         cohort = Cohort(data.ids, covariates, strata, visits, origin, origin, none)

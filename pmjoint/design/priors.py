@@ -122,12 +122,16 @@ def marker_block(design: Design, marker: MarkerDesign, cohort: Cohort, visits: V
         for label, unit, start in zip(labels, units, centring @ starts, strict=True)
     ]
     for j, row in enumerate(at_mean, 1):
-        free[j] = replace(free[j], label=labels[j] + " at mean covariates" * int((row != 0).sum() > 1))
+        free[j] = replace(
+            free[j], label=labels[j] + " at mean covariates" * int((row != 0).sum() > 1)
+        )
     free[0] = Free("mean level", normal(marker.centre, WEAK * spread), spread, marker.centre)
     priors = {**marker.spec.trajectory.priors, **marker.spec.priors}
     given = pick(marker.spec.priors, "coef", labels)
     timed = np.flatnonzero(marker.column_of > 0)
-    for j, prior in zip(timed, pick(marker.spec.trajectory.priors, "coef", np.array(labels)[timed]), strict=True):
+    for j, prior in zip(
+        timed, pick(marker.spec.trajectory.priors, "coef", np.array(labels)[timed]), strict=True
+    ):
         given[j] = marker.spec.priors.get(f"coef[{labels[j]}]", prior or given[j])
     for j in np.flatnonzero(marker.column_of >= marker.n_plain):
         prior = only_prior(priors, "population_smoothing", smoothing_prior(2 * WEAK * units[j]))
@@ -148,7 +152,11 @@ def smooth_coordinates(basis: np.ndarray, penalty: np.ndarray) -> tuple[np.ndarr
     size = basis.shape[1]
     gram = (basis.T @ basis + 1e-3 * np.eye(size)) / len(basis)
     roughness, directions = linalg.eigh(penalty, gram)
-    flat = int((np.linalg.eigvalsh(penalty) < 1e-11 * np.abs(penalty).max()).sum()) if penalty.any() else size
+    flat = (
+        int((np.linalg.eigvalsh(penalty) < 1e-11 * np.abs(penalty).max()).sum())
+        if penalty.any()
+        else size
+    )
     if np.abs(penalty @ np.ones(size)).max() > 1e-9 * np.abs(penalty).max():
         raise SpecError("A penalty must leave the level free: its rows must sum to zero.")
     level = directions[:, :flat].T @ gram @ np.ones(size)
@@ -172,7 +180,9 @@ def smooth_free(
     τ is the RMS over follow-up of the curve's distance from its unpenalised part.
     """
     sizes, rough = np.sqrt((curves**2).mean(axis=0)), np.isfinite(sds)
-    trends = [Free(f"{label}trend", normal(0, WEAK * unit / s), unit / s) for s in sizes[~rough][1:]]
+    trends = [
+        Free(f"{label}trend", normal(0, WEAK * unit / s), unit / s) for s in sizes[~rough][1:]
+    ]
     total = np.linalg.norm(sds[rough] * sizes[rough])
     return [level, *trends, *(Free(f"{label}wiggles", scale, sd / total) for sd in sds[rough])]
 
@@ -211,7 +221,9 @@ def hazard_block(design: Design, hazard: HazardDesign, cohort: Cohort) -> Block:
                 centring[hazard.labels.index(name), j] = reference
     positions = np.r_[design.at(hazard, "coef"), design.at(hazard, "association")]
     labels = hazard.labels + hazard.association_labels
-    return Block(f"{hazard.slug}_coef", positions, *_override(hazard.slug, free, centring, labels, given))
+    return Block(
+        f"{hazard.slug}_coef", positions, *_override(hazard.slug, free, centring, labels, given)
+    )
 
 
 def _shared_free(link: LinkDesign, units: np.ndarray, given: list[Any]) -> list[Free]:
@@ -220,7 +232,9 @@ def _shared_free(link: LinkDesign, units: np.ndarray, given: list[Any]) -> list[
         if any(star):
             raise SpecError(f"{link.link!r} takes priors on α or on α*, not on both.")
         scales = 1 / units[link.marker.random]
-        return [Free(n, normal(0, 4 * WEAK * s), s) for n, s in zip(link.labels, scales, strict=True)]
+        return [
+            Free(n, normal(0, 4 * WEAK * s), s) for n, s in zip(link.labels, scales, strict=True)
+        ]
     if any(isinstance(prior, Shrinkage) for prior in star):
         raise SpecError('Give shrinkage for SharedEffects as its "coef" prior; it acts on α*.')
     return [

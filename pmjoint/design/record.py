@@ -45,7 +45,9 @@ def read_cohort(design: Design, ids: np.ndarray, arrays: Mapping[Any, Any]) -> C
     entry, exit, *strata = np.asarray(arrays["pmjoint_follow_up"]).T.copy()
     matrix = np.asarray(arrays.get("pmjoint_covariates", np.empty((len(exit), 0))))
     ends = np.cumsum([len(coding.names) for coding in design.codings.values()])
-    tables = [np.asarray(arrays[f"pmjoint_visits_{m}"]).T.copy() for m in range(len(design.markers))]
+    tables = [
+        np.asarray(arrays[f"pmjoint_visits_{m}"]).T.copy() for m in range(len(design.markers))
+    ]
     return Cohort(
         ids,
         dict(zip(design.codings, np.split(matrix, ends[:-1], axis=1), strict=True)),

@@ -35,7 +35,11 @@ def baseline_values(hazard: HazardDesign, coefficients: Any, xp: Any = np) -> An
         return xp.exp(coefficients)
     values = xp.where(rate, xp.exp(coefficients * rate), coefficients + shape)
     # A Weibull's first coefficient is log(rate × shape).
-    return values / xp.where(rate, values[..., np.roll(np.arange(len(rate)), -1)], 1) if shape.any() else values
+    return (
+        values / xp.where(rate, values[..., np.roll(np.arange(len(rate)), -1)], 1)
+        if shape.any()
+        else values
+    )
 
 
 def baseline_coefficients(hazard: HazardDesign, values: np.ndarray) -> np.ndarray:
@@ -53,7 +57,10 @@ def parameter_vector(design: Design, variables: Mapping[str, np.ndarray]) -> np.
     """(..., parameter), from the defining variables with any leading dimensions."""
     parts = []
     for marker in design.markers:
-        parts += [variables[f"{marker.slug}_coef"], np.log(variables[f"{marker.slug}_sigma"])[..., None]]
+        parts += [
+            variables[f"{marker.slug}_coef"],
+            np.log(variables[f"{marker.slug}_sigma"])[..., None],
+        ]
     for hazard in design.hazards:
         names = [name for name in ("coef", "association") if len(design.at(hazard, name))]
         parts += [variables[f"{hazard.slug}_{name}"] for name in names]
@@ -88,4 +95,6 @@ def named_variables(design: Design, parameters: np.ndarray) -> dict[str, np.ndar
     for hazard in design.hazards:
         name = f"{hazard.slug}_baseline"
         variables[name] = baseline_values(hazard, variables[name])
-    return variables | ({"effect_chol": cholesky_factor(design, parameters)} if design.markers else {})
+    return variables | (
+        {"effect_chol": cholesky_factor(design, parameters)} if design.markers else {}
+    )

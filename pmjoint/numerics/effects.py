@@ -19,7 +19,11 @@ class EffectSampler:
     """
 
     def __init__(
-        self, likelihood: Likelihood, orders: tuple[int, ...], centre: np.ndarray, steps: int | None = None
+        self,
+        likelihood: Likelihood,
+        orders: tuple[int, ...],
+        centre: np.ndarray,
+        steps: int | None = None,
     ) -> None:
         self.likelihood, self.count = likelihood, likelihood.units.count
         plan = likelihood.sited(orders, centre, SAMPLED)

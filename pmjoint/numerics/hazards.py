@@ -44,7 +44,10 @@ def log_hazards(
     states, logs = design.states(cohort, parameters, effects, offsets), []
     for k, hazard in enumerate(design.hazards):
         constant, weights = predictors(design, k, cohort, parameters, states, offsets)
-        baseline = hazard.baseline(time, hazard.stratum(cohort)) @ parameters[:, design.at(hazard, "baseline")].T
+        baseline = (
+            hazard.baseline(time, hazard.stratum(cohort))
+            @ parameters[:, design.at(hazard, "baseline")].T
+        )
         features = hazard.features(time, hazard.modifiers(cohort, np.arange(len(cohort))))
         logs.append(baseline.T + constant + np.einsum("ij,dij->di", features, weights))
     return np.stack(logs, axis=-1)
@@ -70,14 +73,18 @@ class SubjectHazard(NamedTuple):
     ) -> list[Self]:
         """For each cause, the hazard whose log is the mean over the draws; there may be just one."""
         constants, weights = [0.0] * len(design.hazards), [0.0] * len(design.hazards)
-        for rows in np.array_split(np.arange(len(parameters)), -(-len(parameters) // _DRAWS_AT_ONCE)):
+        for rows in np.array_split(
+            np.arange(len(parameters)), -(-len(parameters) // _DRAWS_AT_ONCE)
+        ):
             added = None if offsets is None else offsets[rows]
             states = design.states(cohort, parameters[rows], effects[rows], added)
             for k in range(len(design.hazards)):
                 constant, weight = predictors(design, k, cohort, parameters[rows], states, added)
                 constants[k] += constant.sum(axis=0) / len(parameters)
                 weights[k] += weight.sum(axis=0) / len(parameters)
-        baselines = [parameters[:, design.at(hazard, "baseline")].mean(axis=0) for hazard in design.hazards]
+        baselines = [
+            parameters[:, design.at(hazard, "baseline")].mean(axis=0) for hazard in design.hazards
+        ]
         parts: Any = zip(design.hazards, baselines, constants, weights, strict=True)
         return [cls(hazard, cohort, *rest) for hazard, *rest in parts]
 
@@ -88,14 +95,22 @@ class SubjectHazard(NamedTuple):
             time = np.broadcast_to(time, subjects.shape)
         baseline = hazard.baseline(time, hazard.stratum(self.cohort)[subjects]) @ self.baseline
         features = hazard.features(time, hazard.modifiers(self.cohort, subjects))
-        return baseline + self.constant[subjects] + np.einsum("...j,...j->...", features, self.weights[subjects])
+        return (
+            baseline
+            + self.constant[subjects]
+            + np.einsum("...j,...j->...", features, self.weights[subjects])
+        )
 
     def integral(
         self, grid: Grid, interval: int, subjects: np.ndarray, start: np.ndarray, stop: np.ndarray
     ) -> np.ndarray:
         """The cumulative hazard over the part of each (start, stop] that is in one interval."""
         low, high = grid.edges[interval : interval + 2]
-        start, stop, result = np.clip(start, low, high), np.clip(stop, low, high), np.zeros(len(subjects))
+        start, stop, result = (
+            np.clip(start, low, high),
+            np.clip(stop, low, high),
+            np.zeros(len(subjects)),
+        )
         whole = (start == low) & (stop == high)
         for rows, first, last in (
             (whole, np.array([low]), np.array([high])),

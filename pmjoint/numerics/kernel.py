@@ -20,7 +20,9 @@ VALUE, GRADIENT, GIVEN = range(3)
 
 # Rows of the scratch arrays: one entry per node, per effect or state column, and per pair of effects.
 _DENSITY, _AFTER, _EVENT, _SHARE, _PULL = range(5)
-_E, _B, _LINEAR, _CENTRE, _STATE, _SLOPE, _D_STATE, _D_B, _D_E, _D_LINEAR, _LOADING, _OUT = range(12)
+_E, _B, _LINEAR, _CENTRE, _STATE, _SLOPE, _D_STATE, _D_B, _D_E, _D_LINEAR, _LOADING, _OUT = range(
+    12
+)
 _PRIOR, _D_PRIOR, _PRECISION, _ROOT, _D_ROOT, _MIDDLE = range(6)
 
 

@@ -220,6 +220,10 @@ SOURCE_HASH = hashlib.sha256(
 ).hexdigest()[:16]
 
 helper = numba.njit(
-    error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, forceinline=True
+    error_model="numpy",
+    no_cpython_wrapper=True,
+    no_cfunc_wrapper=True,
+    _nrt=False,
+    forceinline=True,
 )
 """Decorator for the parts of a kernel. They allocate nothing, so need no reference counting."""

@@ -1,5 +1,6 @@
 """Call the kernel from Python, and find how finely a likelihood must be integrated."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -81,7 +82,9 @@ class Likelihood(NamedTuple):
     def values(self, plan: Plan, points: np.ndarray, column: int = DENSITY) -> np.ndarray:
         """(point, unit), with the effects integrated out."""
         program, offsets = self.program(plan), self.unit_offsets(self.offsets)
-        return np.array([pointwise(program, self.units.count, p, NONE, offsets)[column] for p in points])
+        return np.array(
+            [pointwise(program, self.units.count, p, NONE, offsets)[column] for p in points]
+        )
 
     def sites(self, program: Program, parameters: np.ndarray) -> np.ndarray | None:
         """Each unit's site at those parameters, from a program that has none."""
@@ -95,7 +98,9 @@ class Likelihood(NamedTuple):
         return out
 
     def sited(self, orders: tuple[int, ...], parameters: np.ndarray, level: int) -> Plan:
-        return self.plan(orders, level, self.sites(self.program(self.plan(orders, BARE)), parameters))
+        return self.plan(
+            orders, level, self.sites(self.program(self.plan(orders, BARE)), parameters)
+        )
 
     def orders(self, points: np.ndarray, tolerance: float = HAZARD_TOLERANCE) -> tuple[int, ...]:
         """The coarsest time grids that agree with much finer ones, for effects drawn at each point."""
@@ -105,7 +110,10 @@ class Likelihood(NamedTuple):
         plan = some.sited((5,) * len(self.design.hazards), points.mean(axis=0), SAMPLED)
         program, offsets = some.program(plan), some.unit_offsets(self.offsets)
         noise = rng.standard_normal((len(points), count, self.design.n_effects))
-        effects = [pointwise(program, count, p, e, offsets).effects for p, e in zip(points, noise, strict=True)]
+        effects = [
+            pointwise(program, count, p, e, offsets).effects
+            for p, e in zip(points, noise, strict=True)
+        ]
         # With no events and no visits, minus the score is the cumulative hazard.
         at_risk = some.units._replace(middle=some.units.start, possible=some.units.possible & False)
         bare = some._replace(units=at_risk)
@@ -120,7 +128,7 @@ class Likelihood(NamedTuple):
             ])  # fmt: skip
 
         chosen, coarse = np.zeros(len(self.design.hazards), int), cumulative(ORDERS[0])
-        for order, finer in zip(ORDERS, ORDERS[1:], strict=False):
+        for order, finer in itertools.pairwise(ORDERS):
             fine = cumulative(finer)
             error = np.abs(coarse - fine) / (np.abs(fine) + 1e-12)
             # Half the tolerance, since the finer grid has an error of its own.
@@ -148,7 +156,9 @@ class Likelihood(NamedTuple):
             fine, settled = values(level), np.zeros(len(open_units), bool)
             for candidate, estimate in coarse.items():
                 error = np.nan_to_num(np.abs(estimate - fine).max(axis=0), nan=np.inf)
-                levels[open_units[~settled]] = np.where(error <= tolerance, candidate, level)[~settled]
+                levels[open_units[~settled]] = np.where(error <= tolerance, candidate, level)[
+                    ~settled
+                ]
                 errors[open_units[~settled]] = error[~settled]
                 settled |= error <= tolerance
             open_units, coarse = open_units[~settled], {level: fine[:, ~settled]}

@@ -20,11 +20,15 @@ def climb(density: Density, start: np.ndarray, root: np.ndarray, iterations: int
 
     first = density(start)[0]
     options = {"maxiter": iterations, "gtol": 0.02, "ftol": 1e-12, "maxcor": 30}
-    result = optimize.minimize(objective, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options)
+    result = optimize.minimize(
+        objective, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options
+    )
     return start + root @ result.x
 
 
-def covariance_root(density: Density, point: np.ndarray, root: np.ndarray, floor: float) -> np.ndarray:
+def covariance_root(
+    density: Density, point: np.ndarray, root: np.ndarray, floor: float
+) -> np.ndarray:
     """A better ``root``, from differences of the gradient along the columns of the present one.
 
     No direction's SD grows by more than ``1 / floor``, whatever the curvature away from a mode.

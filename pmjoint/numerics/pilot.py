@@ -84,7 +84,9 @@ class _Coordinates:
 
     def restandardise(self, point: np.ndarray) -> None:
         """The pilot works with α, so a prior on α* is rescaled as the effects' SDs are learnt."""
-        sds = np.linalg.norm(cholesky_factor(self.likelihood.design, self.parameters(point)), axis=1)
+        sds = np.linalg.norm(
+            cholesky_factor(self.likelihood.design, self.parameters(point)), axis=1
+        )
         for j, effect, sd in self.star:
             self.mean[j], self.sd[j] = 0.0, max(sd, 1.0) / sds[effect]
 
@@ -99,7 +101,9 @@ class _Coordinates:
         value, change, *_ = gradient(self.program, parameters)
         with np.errstate(all="ignore"):
             change[self.diagonal] *= parameters[self.diagonal]
-            return value - standard @ standard / 2, change[self.positions] @ self.mixing - standard / self.sd
+            return value - standard @ standard / 2, change[
+                self.positions
+            ] @ self.mixing - standard / self.sd
 
 
 def pilot_fit(likelihood: Likelihood, blocks: list[Block], structure: EffectStructure) -> Pilot:
@@ -136,4 +140,6 @@ def pilot_fit(likelihood: Likelihood, blocks: list[Block], structure: EffectStru
         return dict(zip([block.name for block in blocks], np.split(values, ends), strict=False))
 
     points = np.array([space.parameters(point + change) for change in [*noise, *-noise]])
-    return Pilot(space.parameters(point), by_block(point), by_block(information), by_block(pull), points)
+    return Pilot(
+        space.parameters(point), by_block(point), by_block(information), by_block(pull), points
+    )

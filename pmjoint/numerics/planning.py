@@ -19,7 +19,11 @@ _INTEGRATED_STEPS = 8
 
 
 def make_plan(
-    likelihood: Likelihood, centre: np.ndarray, points: np.ndarray, method: Method, strict: float = 1
+    likelihood: Likelihood,
+    centre: np.ndarray,
+    points: np.ndarray,
+    method: Method,
+    strict: float = 1,
 ) -> Plan:
     """``points`` are parameters spread like the posterior. ``strict`` divides the tolerance."""
     design, n = likelihood.design, len(likelihood.cohort)
@@ -36,7 +40,9 @@ def make_plan(
         )
     levels = np.full(likelihood.units.count, SAMPLED)
     if len(divisors := np.flatnonzero(likelihood.units.sign < 0)):
-        levels[divisors] = likelihood.take(divisors).levels(sited.take(divisors), points, tolerance)[0].levels
+        levels[divisors] = (
+            likelihood.take(divisors).levels(sited.take(divisors), points, tolerance)[0].levels
+        )
     sampled = sited._replace(levels=levels)
     if method == "sampled" or q > MAX_INTEGRATED_EFFECTS:
         return sampled
@@ -50,7 +56,9 @@ def make_plan(
         return sampled
     integrated, errors = likelihood.levels(sited, points, tolerance)
     accurate = errors.mean() <= tolerance
-    if method == "integrated" or (accurate and cost(integrated, _INTEGRATED_STEPS, 0) < sampled_cost):
+    if method == "integrated" or (
+        accurate and cost(integrated, _INTEGRATED_STEPS, 0) < sampled_cost
+    ):
         return integrated
     return sampled
 
@@ -59,7 +67,9 @@ def method_of(plan: Plan) -> Method:
     return "sampled" if (plan.levels == SAMPLED).any() else "integrated"
 
 
-def quadrature_bias(likelihood: Likelihood, plan: Plan, program: Program, points: np.ndarray) -> float:
+def quadrature_bias(
+    likelihood: Likelihood, plan: Plan, program: Program, points: np.ndarray
+) -> float:
     """A bound on how far quadrature has moved any posterior mean, in posterior SDs.
 
     It is the SD, over posterior draws, of the change in the log density under finer rules: to first
@@ -71,13 +81,17 @@ def quadrature_bias(likelihood: Likelihood, plan: Plan, program: Program, points
     else:
         # The finest rule can only be compared with the one before it.
         higher = np.maximum(plan.levels, 0) + 1
-        levels = np.where(plan.levels == SAMPLED, SAMPLED, np.where(higher < n_rules(q), higher, higher - 2))
+        levels = np.where(
+            plan.levels == SAMPLED, SAMPLED, np.where(higher < n_rules(q), higher, higher - 2)
+        )
     orders = tuple(ORDERS[min(ORDERS.index(order) + 1, len(ORDERS) - 1)] for order in plan.orders)
     finer = likelihood.program(Plan(orders, levels, plan.sites))
     rng, offsets = np.random.default_rng(0), likelihood.unit_offsets(likelihood.offsets)
     changes = []
     for point in points:
         effects = rng.standard_normal((len(likelihood.cohort), q))
-        coarse, fine = (pointwise(p, count, point, effects, offsets).density for p in (program, finer))
+        coarse, fine = (
+            pointwise(p, count, point, effects, offsets).density for p in (program, finer)
+        )
         changes.append((fine - coarse) @ likelihood.units.sign)
     return float(np.std(changes, ddof=1))

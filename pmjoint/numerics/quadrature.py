@@ -54,11 +54,17 @@ class Grid:
         if self.singular:
             # In t^(1/8) a power of t is smooth enough for Gauss-Legendre, whatever the shape.
             power = 1 / _SINGULAR_POWER
-            near = low < self.edges[1] if self.edges[0] < self.edges[1] / 4 else np.zeros_like(low, bool)
+            near = (
+                low < self.edges[1]
+                if self.edges[0] < self.edges[1] / 4
+                else np.zeros_like(low, bool)
+            )
             first, width = low**power, (low + length) ** power - low**power
             root = first + share * width
             time = np.where(near, root**_SINGULAR_POWER, low + share * length)
-            stretch = np.where(near, width * _SINGULAR_POWER * root ** (_SINGULAR_POWER - 1), length)
+            stretch = np.where(
+                near, width * _SINGULAR_POWER * root ** (_SINGULAR_POWER - 1), length
+            )
             return row, np.where(time > 0, time, self.edges[1]), weight * stretch
         return row, low + share * length, weight * length
 
@@ -70,7 +76,9 @@ def time_grid(hazard: HazardDesign, order: int, until: float = 0.0, parts: int =
     singular = hazard.spec.baseline.singular
     edges = [[start, end], hazard.breaks, np.arange(end, until + longest, longest)]
     edges = np.unique(np.concatenate(edges))
-    edges = edges[(edges >= start) & (edges <= max(end, edges[np.searchsorted(edges, min(until, edges[-1]))]))]
+    edges = edges[
+        (edges >= start) & (edges <= max(end, edges[np.searchsorted(edges, min(until, edges[-1]))]))
+    ]
     while True:
         low, high = edges[:-1], edges[1:]
         wide = high - low > longest * (1 + 1e-9)

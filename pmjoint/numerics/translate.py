@@ -29,7 +29,9 @@ class Plan(NamedTuple):
     sites: np.ndarray | None = None
 
     def take(self, index: np.ndarray) -> "Plan":
-        return Plan(self.orders, self.levels[index], None if self.sites is None else self.sites[index])
+        return Plan(
+            self.orders, self.levels[index], None if self.sites is None else self.sites[index]
+        )
 
 
 def site_columns(design: Design) -> np.ndarray:
@@ -49,7 +51,9 @@ def translate(
         offsets * (n_markers + len(design.hazards)),
     )  # fmt: skip
     units, blocks = units.take(index), writer.blocks
-    writer.step(blocks, writer.fixed(pg.WEIGHT), pg.ONE, units.sign * (np.arange(WIDTH) < sizes[:, None]))
+    writer.step(
+        blocks, writer.fixed(pg.WEIGHT), pg.ONE, units.sign * (np.arange(WIDTH) < sizes[:, None])
+    )
     writer.step(blocks, writer.fixed(pg.CENSORED), pg.ONE, ~units.possible.any(axis=-1))
     for m, (marker, visits) in enumerate(zip(design.markers, cohort.visits, strict=True)):
         _write_state(writer, design, marker, marker.covariates(cohort)[units.subject.ravel()])
@@ -164,7 +168,13 @@ class _HazardWriter:
         units: Units,
         grid: Grid,
     ) -> None:
-        self.writer, self.hazard, self.cohort, self.units, self.grid = writer, hazard, cohort, units, grid
+        self.writer, self.hazard, self.cohort, self.units, self.grid = (
+            writer,
+            hazard,
+            cohort,
+            units,
+            grid,
+        )
         self.baseline = pg.PARAMETERS + design.at(hazard, "baseline")
         self.association = pg.PARAMETERS + design.at(hazard, "association")
         self.stratum = hazard.stratum(cohort)[units.subject]
@@ -184,7 +194,12 @@ class _HazardWriter:
         self.writer.product(block, target, self.baseline, basis)
 
     def _add_baseline(
-        self, block: np.ndarray, target: np.ndarray, time: np.ndarray, stratum: np.ndarray, weight: np.ndarray
+        self,
+        block: np.ndarray,
+        target: np.ndarray,
+        time: np.ndarray,
+        stratum: np.ndarray,
+        weight: np.ndarray,
     ) -> None:
         logs = self.writer.slots(block)
         self._log_baseline(block, logs, time, stratum)
@@ -203,7 +218,9 @@ class _HazardWriter:
 
     def _terms(self, block: np.ndarray, slots: np.ndarray, **weights: np.ndarray) -> None:
         columns, offset = self.hazard.columns, self.offset
-        self.writer.terms(block, pg.HAZARD, columns, slots + 1, base=slots, offset=offset, **weights)
+        self.writer.terms(
+            block, pg.HAZARD, columns, slots + 1, base=slots, offset=offset, **weights
+        )
 
     def _whole_intervals(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         edges = np.repeat(self.grid.edges[:, None], WIDTH, axis=1)
@@ -221,12 +238,18 @@ class _HazardWriter:
         n_sums = n_edges * max(len(self.hazard.strata), 1)
         sums = writer.slots(shared[:1], n_sums) + np.arange(n_sums)
         for stratum, mine in enumerate(sums.reshape(-1, n_edges)):
-            self._add_baseline(shared, mine[interval + 1], time, np.full(time.shape, stratum), weight)
+            self._add_baseline(
+                shared, mine[interval + 1], time, np.full(time.shape, stratum), weight
+            )
             writer.step(pg.SHARED, mine[2:], mine[1:-1], 1.0)
 
         def integral(until: np.ndarray) -> np.ndarray:
             slots, last = writer.slots(blocks), grid.interval(until)
-            picks = (np.ones(last.size), (self.stratum * n_edges + last).ravel(), np.arange(last.size + 1))
+            picks = (
+                np.ones(last.size),
+                (self.stratum * n_edges + last).ravel(),
+                np.arange(last.size + 1),
+            )
             writer.product(blocks, slots, sums, sparse.csr_array(picks, shape=(last.size, n_sums)))
             row, time, weight = grid.nodes(grid.edges[last], until, grid.counts[last].max(axis=1))
             self._add_baseline(row, slots[row], time, self.stratum[row], weight)
@@ -275,7 +298,9 @@ class _HazardWriter:
                 ends = node_ends[interval[spanned]]
                 row, node = ragged(ends - grid.counts[interval[spanned]], ends)
                 weights = shared_weights[node]
-                self._terms(block[spanned][row], shared_slots[node], total=weights, after=weights * scored)
+                self._terms(
+                    block[spanned][row], shared_slots[node], total=weights, after=weights * scored
+                )
             own = ~spanned & (highs > lows).any(axis=1)
             row, time, weight = grid.nodes(lows[own], highs[own], grid.counts[interval[own]])
             block = block[own][row]

@@ -49,7 +49,10 @@ def likelihood_units(design: Design, cohort: Cohort) -> Units:
     if (units.start == units.middle).all():
         return units
     divisors = units._replace(
-        seen=-units.seen, stop=units.middle, possible=np.zeros_like(units.possible), sign=-units.sign
+        seen=-units.seen,
+        stop=units.middle,
+        possible=np.zeros_like(units.possible),
+        sign=-units.sign,
     )
     return Units(*map(np.concatenate, zip(units, divisors, strict=True)))
 
@@ -74,4 +77,6 @@ def between_visits(design: Design, cohort: Cohort) -> Units:
 def event_free(design: Design, cohort: Cohort, landmark: np.ndarray) -> Units:
     """Subjects known to be event-free at their landmarks, with the visits up to then."""
     start, none = np.minimum(_start(design, cohort), landmark), np.zeros_like(cohort.possible)
-    return Units(np.arange(len(cohort)), landmark, start, start, landmark, none, np.ones(len(cohort)))
+    return Units(
+        np.arange(len(cohort)), landmark, start, start, landmark, none, np.ones(len(cohort))
+    )

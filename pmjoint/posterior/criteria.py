@@ -22,7 +22,9 @@ def _group(idata: xr.DataTree, score: str) -> xr.DataArray:
     choose("score", score, GROUPS)
     name, ids = GROUPS[score], Fit(idata).cohort.ids
     if name not in idata.children or idata[name].attrs.get("score") != score:
-        raise FitError(f"This fit has no {score} log-likelihood. Use add_log_likelihood(fit, {score!r}).")
+        raise FitError(
+            f"This fit has no {score} log-likelihood. Use add_log_likelihood(fit, {score!r})."
+        )
     array = idata[name]["joint" if score == "joint" else "survival"]
     if not np.array_equal(array["subject"], ids):
         raise FitError(f"The subjects of the group {name!r} have been reordered or cut.")
@@ -38,7 +40,14 @@ def _pointwise_waic(idata: xr.DataTree, score: str, penalty: str) -> tuple[np.nd
         block = draws[:, start : start + _BLOCK]
         top = block.max(axis=0)
         lppd = top + np.log(np.exp(block - top).mean(axis=0))
-        parts.append([lppd, 2 * (lppd - block.mean(axis=0)) if penalty == "paper" else block.var(axis=0, ddof=1)])
+        parts.append(
+            [
+                lppd,
+                2 * (lppd - block.mean(axis=0))
+                if penalty == "paper"
+                else block.var(axis=0, ddof=1),
+            ]
+        )
     lppd, effective = np.concatenate(parts, axis=1)
     return lppd, effective
 
@@ -47,14 +56,23 @@ def _se_of_sum(terms: np.ndarray) -> float:
     return float(np.sqrt(len(terms)) * terms.std(ddof=1))
 
 
-def waic(idata: xr.DataTree, *, score: Score = "conditional", penalty: Penalty = "paper") -> pd.Series:
+def waic(
+    idata: xr.DataTree, *, score: Score = "conditional", penalty: Penalty = "paper"
+) -> pd.Series:
     """WAIC on the deviance scale, lower being better, with ``se``, ``lppd`` and ``p_waic``.
 
     The paper's penalty is 2(log E L − E log L); ``"variance"`` is the variance of log L.
     """
     lppd, effective = _pointwise_waic(idata, score, penalty)
     terms = -2 * (lppd - effective)
-    return pd.Series({"waic": terms.sum(), "se": _se_of_sum(terms), "lppd": lppd.sum(), "p_waic": effective.sum()})
+    return pd.Series(
+        {
+            "waic": terms.sum(),
+            "se": _se_of_sum(terms),
+            "lppd": lppd.sum(),
+            "p_waic": effective.sum(),
+        }
+    )
 
 
 def dic(idata: xr.DataTree) -> pd.Series:
@@ -65,7 +83,14 @@ def dic(idata: xr.DataTree) -> pd.Series:
     """
     mean = -2 * float(_group(idata, "conditional").to_numpy().sum(axis=-1).mean())
     plug_in = -2 * float(idata["log_likelihood_plug_in"]["survival"].sum())
-    return pd.Series({"dic": 2 * mean - plug_in, "p_d": mean - plug_in, "deviance": plug_in, "mean_deviance": mean})
+    return pd.Series(
+        {
+            "dic": 2 * mean - plug_in,
+            "p_d": mean - plug_in,
+            "deviance": plug_in,
+            "mean_deviance": mean,
+        }
+    )
 
 
 def delta_dic(joint: xr.DataTree, null: xr.DataTree) -> pd.Series:
@@ -78,7 +103,9 @@ def delta_dic(joint: xr.DataTree, null: xr.DataTree) -> pd.Series:
     })  # fmt: skip
 
 
-def delta_waic(joint: xr.DataTree, null: xr.DataTree, *, penalty: Penalty = "paper") -> pd.DataFrame:
+def delta_waic(
+    joint: xr.DataTree, null: xr.DataTree, *, penalty: Penalty = "paper"
+) -> pd.DataFrame:
     """The null model's WAIC minus the joint model's, with a standard error paired by subject.
 
     The ``conditional`` row is the paper's. Its effects have seen each subject's outcome, so it is
@@ -87,7 +114,9 @@ def delta_waic(joint: xr.DataTree, null: xr.DataTree, *, penalty: Penalty = "pap
     require_same_outcomes({"joint": joint, "null": null})
     rows = {}
     for score in "conditional", "sequential":
-        (lppd, p), (null_lppd, null_p) = (_pointwise_waic(fit, score, penalty) for fit in (joint, null))
+        (lppd, p), (null_lppd, null_p) = (
+            _pointwise_waic(fit, score, penalty) for fit in (joint, null)
+        )
         a, b = -2 * (lppd - p), -2 * (null_lppd - null_p)
         rows[score] = {
             "delta": (b - a).sum(), "se": _se_of_sum(b - a), "waic_joint": a.sum(),
@@ -97,7 +126,10 @@ def delta_waic(joint: xr.DataTree, null: xr.DataTree, *, penalty: Penalty = "pap
 
 
 def compare(
-    fits: Mapping[str, xr.DataTree], *, score: Literal["sequential", "joint"] = "sequential", **kwargs: Any
+    fits: Mapping[str, xr.DataTree],
+    *,
+    score: Literal["sequential", "joint"] = "sequential",
+    **kwargs: Any,
 ) -> pd.DataFrame:
     """``az.compare``, after checking that the fits score the same subjects and outcomes.
 
@@ -106,7 +138,9 @@ def compare(
     """
     choose("score for compare", score, ["sequential", "joint"])
     if not isinstance(fits, Mapping) or len(fits) < 2:
-        raise SpecError('compare takes a dict of two or more fits, such as {"joint": a, "null": b}.')
+        raise SpecError(
+            'compare takes a dict of two or more fits, such as {"joint": a, "null": b}.'
+        )
     require_same_outcomes(fits, markers=score == "joint")
     trees = {
         name: xr.DataTree.from_dict({
@@ -128,7 +162,9 @@ def require_same_outcomes(fits: Mapping[str, xr.DataTree], markers: bool = False
 def _difference(first: Fit, second: Fit, markers: bool) -> str:
     a, b = first.cohort, second.cohort
     if not np.array_equal(a.ids, b.ids):
-        return f"only one has the subjects {some(np.setxor1d(a.ids.astype(str), b.ids.astype(str)))}"
+        return (
+            f"only one has the subjects {some(np.setxor1d(a.ids.astype(str), b.ids.astype(str)))}"
+        )
     units = {fit.design.layout.time_unit for fit in (first, second)} - {None}
     if len(units) > 1:
         return f"their times are in {' and '.join(sorted(map(str, units)))}"
@@ -139,8 +175,16 @@ def _difference(first: Fit, second: Fit, markers: bool) -> str:
     moved = ~(np.isclose(a.exit, b.exit, 1e-9, 0) & np.isclose(a.entry, b.entry, 1e-9, 0))
     if moved.any():
         return f"the follow-up of id {some(a.ids[moved])} differs, perhaps in its unit"
-    changed = (a.possible[:, np.argsort(causes[0])] != b.possible[:, np.argsort(causes[1])]).any(axis=1)
+    changed = (a.possible[:, np.argsort(causes[0])] != b.possible[:, np.argsort(causes[1])]).any(
+        axis=1
+    )
     if changed.any():
         return f"the outcome of id {some(a.ids[changed])} differs"
-    tables = [sorted(np.column_stack(visits).tobytes() for visits in c.visits) for c in (a, b) if markers]
-    return "the joint score needs the same measurements in both" if markers and tables[0] != tables[1] else ""
+    tables = [
+        sorted(np.column_stack(visits).tobytes() for visits in c.visits) for c in (a, b) if markers
+    ]
+    return (
+        "the joint score needs the same measurements in both"
+        if markers and tables[0] != tables[1]
+        else ""
+    )

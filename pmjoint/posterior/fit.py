@@ -81,7 +81,9 @@ class Fit:
 
     @property
     def orders(self) -> tuple[int, ...]:
-        return tuple(np.atleast_1d(self.posterior.attrs.get("time_orders", self.record["orders"])).tolist())
+        return tuple(
+            np.atleast_1d(self.posterior.attrs.get("time_orders", self.record["orders"])).tolist()
+        )
 
     def thinned(self, at_least: int) -> np.ndarray:
         """Evenly spaced positions in each chain that give at least so many draws in all."""
@@ -98,7 +100,9 @@ class Fit:
             return None
         terms = {name: self.values(name)[:, positions][:, :, subjects] for name in added}
         zero = np.zeros_like(terms[added[0]])
-        stacked = np.stack([terms.get(f"{slug}_added", zero) for slug in self.design.slugs], axis=-1)
+        stacked = np.stack(
+            [terms.get(f"{slug}_added", zero) for slug in self.design.slugs], axis=-1
+        )
         return stacked.reshape(-1, *stacked.shape[2:])
 
     @cached_property
@@ -114,7 +118,10 @@ class Fit:
             )
 
     def coords(self, positions: np.ndarray) -> dict[str, np.ndarray]:
-        return {"chain": self.posterior["chain"].to_numpy(), "draw": self.posterior["draw"].to_numpy()[positions]}
+        return {
+            "chain": self.posterior["chain"].to_numpy(),
+            "draw": self.posterior["draw"].to_numpy()[positions],
+        }
 
 
 def describe(fit: pm.Model | xr.DataTree) -> Description:

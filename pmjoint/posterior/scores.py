@@ -60,26 +60,43 @@ def add_log_likelihood(
     positions = fit.thinned(draws)
     coords = fit.coords(positions) | {"subject": idata["constant_data"]["subject"].to_numpy()}
     for score in scores:
-        values, plug_in = np.empty((len(coords["chain"]) * len(positions), len(cohort))), np.empty(len(cohort))
+        values, plug_in = (
+            np.empty((len(coords["chain"]) * len(positions), len(cohort))),
+            np.empty(len(cohort)),
+        )
         for subjects in cohort.chunks(_CHUNK):
             if score == "conditional":
                 values[:, subjects], plug_in[subjects] = _conditional(fit, subjects, positions, rng)
             else:
-                units, column = (between_visits, SCORE) if score == "sequential" else (likelihood_units, DENSITY)
+                units, column = (
+                    (between_visits, SCORE)
+                    if score == "sequential"
+                    else (likelihood_units, DENSITY)
+                )
                 values[:, subjects] = _integrated(fit, subjects, positions, units, column)
         if not np.isfinite(values.sum()):
-            raise FitError(f"The {score} log-likelihood is not finite for some draws: check convergence.")
+            raise FitError(
+                f"The {score} log-likelihood is not finite for some draws: check convergence."
+            )
         array = xr.DataArray(values.reshape(-1, len(positions), len(cohort)), coords, list(coords))
         attrs = {"score": score, "draws_used": len(values), "draws_sampled": fit.n_draws}
-        result[GROUPS[score]] = xr.Dataset({"joint" if score == "joint" else "survival": array}, attrs=attrs)
+        result[GROUPS[score]] = xr.Dataset(
+            {"joint" if score == "joint" else "survival": array}, attrs=attrs
+        )
         if score == "conditional":
-            result["log_likelihood_plug_in"] = xr.Dataset({"survival": ("subject", plug_in)}, {"subject": coords["subject"]})
+            result["log_likelihood_plug_in"] = xr.Dataset(
+                {"survival": ("subject", plug_in)}, {"subject": coords["subject"]}
+            )
     return result
 
 
-def subject_likelihood(fit: Fit, subjects: np.ndarray, units: Callable[[Design, Cohort], Units]) -> Likelihood:
+def subject_likelihood(
+    fit: Fit, subjects: np.ndarray, units: Callable[[Design, Cohort], Units]
+) -> Likelihood:
     cohort, offsets = fit.cohort.take(subjects), fit.typical_offsets
-    return Likelihood(fit.design, cohort, units(fit.design, cohort), offsets[subjects] if offsets.size else NONE)
+    return Likelihood(
+        fit.design, cohort, units(fit.design, cohort), offsets[subjects] if offsets.size else NONE
+    )
 
 
 def _integrated(
@@ -103,14 +120,24 @@ def _conditional(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The score at each draw, and at DIC's plug-in: the mean rates and mean linear predictors."""
     design, likelihood = fit.design, subject_likelihood(fit, subjects, whole)
-    cohort, points, offsets = likelihood.cohort, fit.draws(positions), fit.offsets(positions, subjects)
+    cohort, points, offsets = (
+        likelihood.cohort,
+        fit.draws(positions),
+        fit.offsets(positions, subjects),
+    )
     sampler = EffectSampler(likelihood, fit.orders, fit.centre)
     values = np.empty((len(points), len(cohort)))
     effects = np.empty((len(points), len(cohort), design.n_effects))
-    for index, draw in enumerate(sampler.draws(points, common_noise(rng, len(cohort), design.n_effects), offsets)):
+    for index, draw in enumerate(
+        sampler.draws(points, common_noise(rng, len(cohort), design.n_effects), offsets)
+    ):
         values[index], effects[index] = draw.score, draw.effects
 
-    at_exit, cumulative, everyone = np.zeros(len(cohort)), np.zeros(len(cohort)), np.arange(len(cohort))
+    at_exit, cumulative, everyone = (
+        np.zeros(len(cohort)),
+        np.zeros(len(cohort)),
+        np.arange(len(cohort)),
+    )
     for k, mean in enumerate(SubjectHazard.means(design, cohort, points, effects, offsets)):
         hazard = mean.hazard
         typical = fit.values(f"{hazard.slug}_baseline")[:, positions].mean(axis=(0, 1))

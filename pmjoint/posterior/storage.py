@@ -60,7 +60,15 @@ def load(path: str | os.PathLike) -> xr.DataTree:
         raise
     except SpecError as error:
         raise StorageError(f"Cannot open {path}: {error}") from error
-    except (OSError, FitError, LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+    except (
+        OSError,
+        FitError,
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        RuntimeError,
+    ) as error:
         raise StorageError(
             f"{path} is not a whole pmjoint fit: it is truncated, damaged or made by something else."
         ) from error

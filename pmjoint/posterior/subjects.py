@@ -40,7 +40,9 @@ def cause_probabilities(idata: xr.DataTree, *, random_seed: RandomState = 0) -> 
     points, result = fit.draws(positions), np.empty((len(unknown), len(design.hazards)))
     for rows in fit.cohort.take(unknown).chunks(_CHUNK) if len(unknown) else ():
         cohort, effects = draw_effects(fit, unknown[rows], positions, rng)
-        logs = log_hazards(design, cohort, cohort.exit, points, effects, fit.offsets(positions, unknown[rows]))
+        logs = log_hazards(
+            design, cohort, cohort.exit, points, effects, fit.offsets(positions, unknown[rows])
+        )
         result[rows] = softmax(np.where(cohort.possible, logs, -np.inf), axis=-1).mean(axis=0)
     index = pd.Index(fit.cohort.ids[unknown], name=design.layout.id)
     return pd.DataFrame(result, index, pd.Index(design.spec.causes, name="cause"))

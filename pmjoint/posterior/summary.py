@@ -49,7 +49,9 @@ def labelled_draws(fit: Fit, baseline_at: str = "reference") -> dict[str, np.nda
     if baseline_at == "zero":
         moved = named_variables(design, move_baselines(design, fit.parameters, -1))
         names = [f"{hazard.slug}_baseline" for hazard in design.hazards]
-        posterior = posterior.assign({name: (fit.posterior[name].dims, moved[name]) for name in names})
+        posterior = posterior.assign(
+            {name: (fit.posterior[name].dims, moved[name]) for name in names}
+        )
     draws = {}
     for name in reported_names(fit):
         slug, array = _owner(fit, name), posterior[name]
@@ -72,13 +74,19 @@ def _diagnostics(values: np.ndarray) -> dict[str, np.ndarray]:
     with np.errstate(invalid="ignore", divide="ignore"):
         return {
             "ess_bulk": array_stats.ess(values, method="bulk"),
-            "r_hat": array_stats.rhat(values) if values.shape[1] > 1 else np.full(len(values), np.nan),
+            "r_hat": array_stats.rhat(values)
+            if values.shape[1] > 1
+            else np.full(len(values), np.nan),
         }
 
 
 def convergence(idata: xr.DataTree) -> pd.DataFrame:
     """Bulk ESS and R-hat of every population parameter that is not a constant."""
-    draws = {name: d for name, d in labelled_draws(Fit(idata)).items() if np.ptp(d) > 0 or "_coef" in name}
+    draws = {
+        name: d
+        for name, d in labelled_draws(Fit(idata)).items()
+        if np.ptp(d) > 0 or "_coef" in name
+    }
     return pd.DataFrame(_diagnostics(np.array(list(draws.values()))), index=list(draws))
 
 
@@ -87,7 +95,12 @@ def estimates(draws: dict[str, np.ndarray], prob: float) -> pd.DataFrame:
     values = np.array(list(draws.values()))
     flat = values.reshape(len(values), -1)
     lower, upper = array_stats.hdi(flat, prob, axis=-1).T
-    columns = {"mean": flat.mean(axis=1), "sd": flat.std(axis=1, ddof=1), "lower": lower, "upper": upper}
+    columns = {
+        "mean": flat.mean(axis=1),
+        "sd": flat.std(axis=1, ddof=1),
+        "lower": lower,
+        "upper": upper,
+    }
     return pd.DataFrame(columns | _diagnostics(values), index=pd.Index(draws, name="parameter"))
 
 
@@ -98,13 +111,18 @@ def check_probability(prob: float) -> None:
 
 def _insert_ratios(table: pd.DataFrame, name: str, rows: Any) -> pd.DataFrame:
     with np.errstate(over="ignore"):
-        for place, (column, suffix) in enumerate((("mean", ""), ("lower", "_lower"), ("upper", "_upper"))):
+        for place, (column, suffix) in enumerate(
+            (("mean", ""), ("lower", "_lower"), ("upper", "_upper"))
+        ):
             table.insert(4 + place, name + suffix, np.exp(table[column].where(rows)))
     return table
 
 
 def summary(
-    idata: xr.DataTree, *, prob: float = 0.95, baseline_at: Literal["reference", "zero"] = "reference"
+    idata: xr.DataTree,
+    *,
+    prob: float = 0.95,
+    baseline_at: Literal["reference", "zero"] = "reference",
 ) -> pd.DataFrame:
     """One row per population parameter, in the user's units.
 
@@ -132,12 +150,20 @@ def contrast(idata: xr.DataTree, first: Any, second: Any, *, prob: float = 0.95)
         names = [f"{slug}_{kind}" for slug in slugs]
         if all(name in fit.posterior for name in names):
             a, b = (
-                dict(zip(fit.posterior[f"{n}_term"].to_numpy(), np.moveaxis(fit.values(n), 2, 0), strict=True))
+                dict(
+                    zip(
+                        fit.posterior[f"{n}_term"].to_numpy(),
+                        np.moveaxis(fit.values(n), 2, 0),
+                        strict=True,
+                    )
+                )
                 for n in names
             )
             draws |= {f"{kind}[{term}]": a[term] - b[term] for term in a if term in b}
     if slugs[0] == slugs[1] or not draws:
-        raise SpecError("A contrast needs two different causes with a covariate or association in common.")
+        raise SpecError(
+            "A contrast needs two different causes with a covariate or association in common."
+        )
     table = _insert_ratios(estimates(draws, prob), "ratio", np.ones(len(draws), bool))
     table.insert(7, "p_positive", [(values > 0).mean() for values in draws.values()])
     return table

@@ -46,12 +46,16 @@ class Request(NamedTuple):
 class _Runner:
     """Runs one model several times, keeping its compiled density, whitening and nodes."""
 
-    def __init__(self, model: pm.Model, request: Request, initvals: Any, rng: np.random.Generator) -> None:
+    def __init__(
+        self, model: pm.Model, request: Request, initvals: Any, rng: np.random.Generator
+    ) -> None:
         self.model, self.request, self.rng, self.runs = model, request, rng, 0
         density = compile_density(model)
         self.space = Space(model, density, initvals)
         self.reals = next(j for j, v in enumerate(density.shared) if hasattr(v.tag, "planned"))
-        self.integers = next(j for j, values in enumerate(self.space.data) if values.dtype == np.uint32)
+        self.integers = next(
+            j for j, values in enumerate(self.space.data) if values.dtype == np.uint32
+        )
         self.planned: Planned = density.shared[self.reals].tag.planned
         self.last: Any = None
         self.seconds = 0.0
@@ -61,7 +65,14 @@ class _Runner:
         given = {"draws": request.draws, "tune": request.tune}
         settings = settings | {name: value for name, value in given.items() if value} | request.nuts
         draws = settings["draws"] * (1 + extend)
-        refuse_too_large(self.model, space.n_kept, request.chains, draws, settings["tune"], request.log_likelihood)
+        refuse_too_large(
+            self.model,
+            space.n_kept,
+            request.chains,
+            draws,
+            settings["tune"],
+            request.log_likelihood,
+        )
         if self.last is None:
             space.whiten()
         z, stats, seconds = run_nuts(
@@ -72,29 +83,41 @@ class _Runner:
         if extend and z.shape == self.last[0].shape:
             # A second, independent run: split R-hat then compares the two as well.
             z = np.concatenate([self.last[0], z], axis=1)
-            stats = xr.concat([self.last[1], stats], "draw").assign_coords(draw=np.arange(z.shape[1]))
+            stats = xr.concat([self.last[1], stats], "draw").assign_coords(
+                draw=np.arange(z.shape[1])
+            )
         self.last = z, stats
         idata = assemble(self.model, space, z, stats, self.seconds)
         fit, (likelihood, plan) = Fit(idata), self.planned
         self.planned = Planned(likelihood._replace(offsets=fit.typical_offsets), plan)
         program = Program(space.data[self.reals], space.data[self.integers])
         bias = quadrature_bias(*self.planned, program, fit.spread(_CHECKED_DRAWS))
-        idata["posterior"].attrs.update(quadrature_bias=bias, time_orders=list(plan.orders), runs=self.runs)
+        idata["posterior"].attrs.update(
+            quadrature_bias=bias, time_orders=list(plan.orders), runs=self.runs
+        )
         diagnose(idata, partial=fit.n_draws < request.chains * draws)
         return idata
 
     def replan(self, idata: xr.DataTree, strict: float) -> None:
         """The posterior reaches further than the pilot fit did: choose nodes from its draws."""
         fit, (likelihood, plan) = Fit(idata), self.planned
-        plan = make_plan(likelihood, fit.centre, fit.spread(_CHECKED_DRAWS), method_of(plan), strict)
+        plan = make_plan(
+            likelihood, fit.centre, fit.spread(_CHECKED_DRAWS), method_of(plan), strict
+        )
         self.planned, self.last = Planned(likelihood, plan), None
         self.space.data[self.reals], self.space.data[self.integers] = likelihood.program(plan)
 
 
-def sample_until_sound(model: pm.Model, request: Request, initvals: Any, rng: np.random.Generator) -> xr.DataTree:
+def sample_until_sound(
+    model: pm.Model, request: Request, initvals: Any, rng: np.random.Generator
+) -> xr.DataTree:
     runner = _Runner(model, request, initvals, rng)
     # The user's own variables are not whitened, so they need ordinary NUTS.
-    ladder = [_QUICK, _STEADY, _CAREFUL] if runner.space.n_whitened == runner.space.n_kept else [_PLAIN, _CAREFUL]
+    ladder = (
+        [_QUICK, _STEADY, _CAREFUL]
+        if runner.space.n_whitened == runner.space.n_kept
+        else [_PLAIN, _CAREFUL]
+    )
     if request.nuts:
         ladder = ladder[:1] if set(request.nuts) == {"target_accept"} else [_PLAIN]
     idata, replans, extended = runner.run(ladder[0]), 0, False
@@ -108,7 +131,9 @@ def sample_until_sound(model: pm.Model, request: Request, initvals: Any, rng: np
         elif unmixed and close and not (attrs["divergences"] or extended or request.draws):
             idata, extended = runner.run(ladder[0], extend=True), True
         elif len(ladder) > 1 and (attrs["divergences"] or (unmixed and not request.draws)):
-            ladder = ladder[1:] if attrs["divergences"] or ladder[0] is _PLAIN else [_PLAIN, _CAREFUL]
+            ladder = (
+                ladder[1:] if attrs["divergences"] or ladder[0] is _PLAIN else [_PLAIN, _CAREFUL]
+            )
             if ladder[0] is _CAREFUL and not attrs["divergences"]:
                 break  # smaller steps cure divergences, not slow mixing
             idata, extended = runner.run(ladder[0]), False

@@ -30,7 +30,11 @@ def diagnose(idata: xr.DataTree, partial: bool) -> None:
     divergences = int(idata["sample_stats"]["diverging"].sum())
     attrs = idata["posterior"].attrs
     attrs.update(effects=Fit(idata).record["effects"], partial=int(partial))
-    attrs.update(max_r_hat=table["r_hat"].max(), min_ess_bulk=table["ess_bulk"].min(), divergences=divergences)
+    attrs.update(
+        max_r_hat=table["r_hat"].max(),
+        min_ess_bulk=table["ess_bulk"].min(),
+        divergences=divergences,
+    )
     problems = []
     if partial:
         problems.append("Sampling was interrupted, so this fit is partial.")

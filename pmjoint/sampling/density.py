@@ -66,18 +66,30 @@ def compile_density(model: pm.Model) -> Density:
         return Density(function, shared)
 
 
-def evaluate_variables(model: pm.Model, variables: list[Any], values: dict[str, np.ndarray]) -> list[np.ndarray]:
+def evaluate_variables(
+    model: pm.Model, variables: list[Any], values: dict[str, np.ndarray]
+) -> list[np.ndarray]:
     """Variables for all draws at once, from the value variables (draw, ...).
 
     It runs in NumPy: compiling would take longer than this does.
     """
     with _COMPILING:
         outputs = model.replace_rvs_by_values(variables)
-        batched = {v: pt.tensor(shape=(None, *v.type.shape), dtype=v.dtype) for v in model.value_vars if v.name in values}
+        batched = {
+            v: pt.tensor(shape=(None, *v.type.shape), dtype=v.dtype)
+            for v in model.value_vars
+            if v.name in values
+        }
         outputs = vectorize_graph(outputs, batched)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "More than one multi-output")
-            function = pytensor.function(list(batched.values()), outputs, mode=PYTHON, on_unused_input="ignore", accept_inplace=True)
+            function = pytensor.function(
+                list(batched.values()),
+                outputs,
+                mode=PYTHON,
+                on_unused_input="ignore",
+                accept_inplace=True,
+            )
     count = len(next(iter(values.values())))
     results = function(*(values[variable.name] for variable in batched))
     return [

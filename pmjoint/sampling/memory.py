@@ -11,9 +11,13 @@ def refuse_too_large(
     model: pm.Model, n_free: int, chains: int, draws: int, tune: int, log_likelihood: bool
 ) -> None:
     subjects = len(model.coords["subject"])
-    per_subject = sum("subject" in model.named_vars_to_dims.get(v.name, ()) for v in model.deterministics)
+    per_subject = sum(
+        "subject" in model.named_vars_to_dims.get(v.name, ()) for v in model.deterministics
+    )
     # The sampler's own trace has the warm-up too, and each variable is held about three times over.
-    values = chains * ((draws + tune) * (n_free + 30) + draws * 3 * (2 * n_free + per_subject * subjects))
+    values = chains * (
+        (draws + tune) * (n_free + 30) + draws * 3 * (2 * n_free + per_subject * subjects)
+    )
     scores = 2 * subjects * min(chains * draws, 2 * MIN_DRAWS) * log_likelihood
     needed, available = 8 * (values + scores), psutil.virtual_memory().available
     if needed > available:

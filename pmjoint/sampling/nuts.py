@@ -56,18 +56,28 @@ def assemble(
 ) -> xr.DataTree:
     variables = [v for v in [*model.deterministics, *model.free_RVs] if v.name != EFFECTS]
     vector = model["survival"].owner.op.dist_params(model["survival"].owner)[0]
-    *values, used = evaluate_variables(model, [*variables, vector], space.values(z.reshape(-1, z.shape[-1])))
+    *values, used = evaluate_variables(
+        model, [*variables, vector], space.values(z.reshape(-1, z.shape[-1]))
+    )
     posterior = xr.Dataset(coords={dim: stats[dim] for dim in ("chain", "draw")})
     for name, array in zip([variable.name for variable in variables], values, strict=True):
         dims = model.named_vars_to_dims.get(name) or [None] * (array.ndim - 1)
         dims = [dim or f"{name}_dim_{j}" for j, dim in enumerate(dims)]
-        posterior[name] = ("chain", "draw", *dims), array.reshape(*z.shape[:2], *array.shape[1:]).copy()
+        posterior[name] = (
+            ("chain", "draw", *dims),
+            array.reshape(*z.shape[:2], *array.shape[1:]).copy(),
+        )
         for dim, size in zip(dims, array.shape[1:], strict=True):
             posterior.coords[dim] = np.array(model.coords.get(dim) or range(size))
     posterior.attrs["sample_dims"] = ["chain", "draw"]
     idata = xr.DataTree.from_dict({"posterior": posterior, "sample_stats": stats})
     patch_nutpie_idata(idata, model, sampling_time=seconds)
-    if not np.allclose(Fit(idata).parameters.reshape(used.shape), used, rtol=1e-6, atol=1e-6 * used.std(axis=0) + 1e-9):
+    if not np.allclose(
+        Fit(idata).parameters.reshape(used.shape),
+        used,
+        rtol=1e-6,
+        atol=1e-6 * used.std(axis=0) + 1e-9,
+    ):
         raise FitError(
             "The model's named parameters are not the ones that its likelihood uses, as happens after "
             "pm.do. To hold a parameter at a value, give it a narrow prior."

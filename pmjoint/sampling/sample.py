@@ -57,7 +57,9 @@ def sample(
     """
     require_kind("model", model, pm.Model, "build_model(spec, data)")
     if RECORD not in model.named_vars:
-        raise FitError("This is not a joint model. Make one with build_model or the add_* builders.")
+        raise FitError(
+            "This is not a joint model. Make one with build_model or the add_* builders."
+        )
     for name, value, low in ("draws", draws, 4), ("tune", tune, 1), ("chains", chains, 1):
         require_count(name, low if value is None else value, low, 10**8)
     for keyword in pm_sample_kwargs:

@@ -45,7 +45,9 @@ class Space:
             starts = {name: starts.get(name, point[name]) for name in self.names}
         order = sorted(self.names, key=lambda name: (name not in ours, name == EFFECTS))
         ends = np.cumsum([starts[name].size for name in order])
-        self.slices = {n: slice(int(e) - starts[n].size, int(e)) for n, e in zip(order, ends, strict=True)}
+        self.slices = {
+            n: slice(int(e) - starts[n].size, int(e)) for n, e in zip(order, ends, strict=True)
+        }
         self.shapes = {name: starts[name].shape for name in self.names}
         self.gradient_order = [1 + self.names.index(name) for name in order]
         self.start = np.concatenate([starts[name].ravel() for name in order]).astype(float)
@@ -56,9 +58,13 @@ class Space:
 
     def evaluate(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         """The log density and gradient in the model's own coordinates."""
-        values = [point[at] if len(shape) == 1 else point[at].reshape(shape) for at, shape in self._views]
+        values = [
+            point[at] if len(shape) == 1 else point[at].reshape(shape) for at, shape in self._views
+        ]
         results = self.density.function(*values, *self.data)
-        return float(results[0]), np.concatenate([results[j] for j in self.gradient_order], axis=None)
+        return float(results[0]), np.concatenate(
+            [results[j] for j in self.gradient_order], axis=None
+        )
 
     def whiten(self) -> None:
         """Find the mode and curvature of the population parameters, at typical effects."""

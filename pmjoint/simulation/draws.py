@@ -23,7 +23,11 @@ class Outcomes(NamedTuple):
 
 
 def draw_outcomes(
-    design: Design, cohort: Cohort, parameters: np.ndarray, censoring: np.ndarray, rng: np.random.Generator
+    design: Design,
+    cohort: Cohort,
+    parameters: np.ndarray,
+    censoring: np.ndarray,
+    rng: np.random.Generator,
 ) -> Outcomes:
     """Each subject is drawn again until they are event-free at entry, as a real cohort's are."""
     n, factor = len(cohort), cholesky_factor(design, parameters)
@@ -39,11 +43,17 @@ def draw_outcomes(
         for k, (hazard, grid) in enumerate(zip(hazards, grids, strict=True)):
             time = _event_times(hazard, grid, start, exit, rng.standard_exponential(len(some)))
             exit, cause = np.minimum(time, exit), np.where(time < exit, k, cause)
-        outcomes.effects[waiting], outcomes.exit[waiting], outcomes.cause[waiting] = effects, exit, cause
+        outcomes.effects[waiting], outcomes.exit[waiting], outcomes.cause[waiting] = (
+            effects,
+            exit,
+            cause,
+        )
         waiting = waiting[(exit <= some.entry) & (cause != CENSORED)]
         if not len(waiting):
             return outcomes
-    raise SpecError("Under these parameters some subjects almost never survive to their entry time.")
+    raise SpecError(
+        "Under these parameters some subjects almost never survive to their entry time."
+    )
 
 
 def _event_times(

@@ -18,7 +18,9 @@ def per_subject(what: str, given: Any, n: int, rng: np.random.Generator) -> np.n
     try:
         values = np.broadcast_to(np.asarray(given(rng, n) if callable(given) else given, float), n)
     except (TypeError, ValueError):
-        raise SpecError(f"{what} must give one time, or one for each of the {n} subjects.") from None
+        raise SpecError(
+            f"{what} must give one time, or one for each of the {n} subjects."
+        ) from None
     if not (np.isfinite(values) & (values >= 0)).all():
         raise SpecError(f"{what} must give finite times that are not negative.")
     return values
@@ -41,7 +43,9 @@ def censoring_like(cohort: Cohort, rng: np.random.Generator) -> np.ndarray:
     Kaplan-Meier estimate of censoring beyond their event."""
     censored = ~cohort.possible.any(axis=1)
     times, counts = np.unique(cohort.exit[censored], return_counts=True)
-    at_risk = np.searchsorted(np.sort(cohort.entry), times) - np.searchsorted(np.sort(cohort.exit), times)
+    at_risk = np.searchsorted(np.sort(cohort.entry), times) - np.searchsorted(
+        np.sort(cohort.exit), times
+    )
     hazard = np.r_[0, np.cumsum(-np.log1p(-np.minimum(counts / np.maximum(at_risk, 1), 1 - 1e-12)))]
     reached = hazard[np.searchsorted(times, cohort.exit)] + rng.standard_exponential(len(cohort))
     drawn = np.r_[times, cohort.exit.max()][np.searchsorted(hazard[1:], reached)]

@@ -89,7 +89,10 @@ def simulate(
         Whether visits scheduled after the exit are dropped or kept.
     """
     choose("after_exit", after_exit, ["drop", "keep"])
-    rng, like = get_random_generator(random_seed), subjects if isinstance(subjects, JointData) else None
+    rng, like = (
+        get_random_generator(random_seed),
+        subjects if isinstance(subjects, JointData) else None,
+    )
     fit = Fit(source) if isinstance(source, xr.DataTree) else None
     spec: Any = fit.design.spec if fit else source
     require_kind("source, if not a fit,", spec, JointSpec, "JointSpec(markers, hazards)")
@@ -110,7 +113,9 @@ def simulate(
     elif like:
         design = learn(spec, like)[0]
     elif parameters is None:
-        raise SpecError("Drawing from the priors needs a JointData as subjects, to set their scale.")
+        raise SpecError(
+            "Drawing from the priors needs a JointData as subjects, to set their scale."
+        )
     else:
         design = _design_without_data(spec, people, schedule, starts, limit)
     if parameters is not None:
@@ -121,7 +126,9 @@ def simulate(
     schedules = [schedule or follow_up.schedule_like(cohort, real, limit) for real in cohort.visits]
     cohort = cohort if starts is None else replace(cohort, entry=starts)
     if (cohort.entry < design.span[0]).any() or (limit < cohort.entry).any():
-        raise SpecError(f"Every entry must be between the origin, {design.span[0]:g}, and censoring.")
+        raise SpecError(
+            f"Every entry must be between the origin, {design.span[0]:g}, and censoring."
+        )
     outcomes = draw_outcomes(design, cohort, vector, limit, rng)
     if after_exit == "drop":
         schedules = [follow_up.until(planned, outcomes.exit) for planned in schedules]
@@ -140,23 +147,34 @@ def _people(subjects: Any, layout: Layout) -> Histories:
         subjects = subjects.assign(**{layout.id: 1 + np.arange(len(subjects))})
     people = Histories(None, subjects, layout)
     if list(map(label_key, subjects[layout.id][:1000])) != list(map(label_key, people.ids[:1000])):
-        raise SpecError(f"Sort the subjects by {layout.id!r}: arrays of times are matched in that order.")
+        raise SpecError(
+            f"Sort the subjects by {layout.id!r}: arrays of times are matched in that order."
+        )
     return people
 
 
-def _design_without_data(spec: JointSpec, people: Histories, schedule: Any, entry: Any, limit: Any) -> Design:
+def _design_without_data(
+    spec: JointSpec, people: Histories, schedule: Any, entry: Any, limit: Any
+) -> Design:
     span = (spec.origin or 0.0, float(limit.max()))
     if any(isinstance(h.baseline, Piecewise) and h.baseline.cuts is None for h in spec.hazards):
-        raise SpecError("With no data there are no event times to cut at: use Piecewise(cuts=[...]).")
+        raise SpecError(
+            "With no data there are no event times to cut at: use Piecewise(cuts=[...])."
+        )
     markers = [m.replace(trajectory=m.trajectory.resolve(schedule.time)) for m in spec.markers]
-    hazards = [h.replace(baseline=h.baseline.resolve(np.linspace(*span, 101)[1:], *span)) for h in spec.hazards]
+    hazards = [
+        h.replace(baseline=h.baseline.resolve(np.linspace(*span, 101)[1:], *span))
+        for h in spec.hazards
+    ]
     return uncentred(spec.replace(markers=markers, hazards=hazards), people, span)
 
 
 def _masking(spec: JointSpec, masking: Any) -> np.ndarray:
     """The probability for each cause, then zero for the censored."""
     chances = np.zeros(len(spec.causes) + 1)
-    for cause, chance in masking.items() if isinstance(masking, Mapping) else [(c, masking) for c in spec.causes]:
+    for cause, chance in (
+        masking.items() if isinstance(masking, Mapping) else [(c, masking) for c in spec.causes]
+    ):
         if not isinstance(chance, int | float) or not 0 <= chance <= 1:
             raise SpecError(f"masking must be a probability, not {chance!r}.")
         chances[spec.cause_index(cause)] = chance
@@ -181,20 +199,38 @@ def _tables(
     censored, unknown = (label + "_" * (label in taken) for label in ("censored", "unknown"))
     true_cause = np.array([*design.spec.causes, censored])[outcomes.cause]
     own = {layout.id: cohort.ids, **({entry: cohort.entry} if entry else {}), exit: outcomes.exit}
-    own |= {"cause": np.where(hidden & (outcomes.cause != CENSORED), unknown, true_cause), "true_cause": true_cause}
+    own |= {
+        "cause": np.where(hidden & (outcomes.cause != CENSORED), unknown, true_cause),
+        "true_cause": true_cause,
+    }
     if clash := set(own) & set(covariates):
         raise SpecError(f"simulate writes a column {clash.pop()!r}: rename that covariate.")
     subjects = pd.concat([pd.DataFrame(own), covariates], axis=1)
 
     frames = [
-        pd.DataFrame({layout.id: cohort.ids[visits.subject], time: visits.time, marker.name: visits.value})
+        pd.DataFrame(
+            {layout.id: cohort.ids[visits.subject], time: visits.time, marker.name: visits.value}
+        )
         for marker, visits in zip(design.spec.markers, measured, strict=True)
     ] or [pd.DataFrame(columns=[layout.id, time])]
     if all(frame.iloc[:, :2].equals(frames[0].iloc[:, :2]) for frame in frames[1:]):
         table = pd.concat([frames[0], *(frame.iloc[:, 2] for frame in frames[1:])], axis=1)
     else:
         table = pd.concat(frames).sort_values([layout.id, time], kind="stable", ignore_index=True)
-    arguments = {"id": layout.id, "time": time, "event_time": exit, "entry_time": entry, "cause": "cause"}
-    arguments |= {"censored": censored, "unknown": unknown, "time_unit": layout.time_unit, "after_exit": after_exit}
-    effects = pd.DataFrame(outcomes.effects, pd.Index(cohort.ids, name=layout.id), design.effect_labels)
+    arguments = {
+        "id": layout.id,
+        "time": time,
+        "event_time": exit,
+        "entry_time": entry,
+        "cause": "cause",
+    }
+    arguments |= {
+        "censored": censored,
+        "unknown": unknown,
+        "time_unit": layout.time_unit,
+        "after_exit": after_exit,
+    }
+    effects = pd.DataFrame(
+        outcomes.effects, pd.Index(cohort.ids, name=layout.id), design.effect_labels
+    )
     return Simulation(table, subjects, effects, truth, arguments)

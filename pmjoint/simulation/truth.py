@@ -18,7 +18,11 @@ from pmjoint.errors import SpecError
 def given_parameters(design: Design, given: Mapping[str, Any]) -> np.ndarray:
     """From values under the posterior's names. Each is a list, or a dict by term."""
     labels = variable_labels(design)
-    stars = {f"{h.slug}_association_star": h for h in design.hazards if h.links and len(h.shared) == len(h.links)}
+    stars = {
+        f"{h.slug}_association_star": h
+        for h in design.hazards
+        if h.links and len(h.shared) == len(h.links)
+    }
     covariance = ["effect_sd", "effect_corr", "effect_chol"] * bool(design.markers)
     for name in given:
         choose("parameter", name, [*labels, *stars, *covariance])
@@ -30,14 +34,18 @@ def given_parameters(design: Design, given: Mapping[str, Any]) -> np.ndarray:
                 rows = values["effect_chol"][link.marker.effects]
                 values[name][link.terms] @= np.linalg.inv(np.linalg.cholesky(rows @ rows.T))
         elif name not in given:
-            raise SpecError(f"parameters has no {name!r}" + (f", with the terms {terms}." if terms else "."))
+            raise SpecError(
+                f"parameters has no {name!r}" + (f", with the terms {terms}." if terms else ".")
+            )
         else:
             values[name] = _array(name, given[name], terms)
     with np.errstate(all="ignore"):
         vector = parameter_vector(design, values)
     for name, at in design.slices.items():
         if not np.isfinite(vector[at]).all():
-            raise SpecError(f"In {name!r}, values must be finite, and rates, shapes and SDs above 0.")
+            raise SpecError(
+                f"In {name!r}, values must be finite, and rates, shapes and SDs above 0."
+            )
     return vector
 
 
@@ -48,7 +56,9 @@ def _array(name: str, value: Any, terms: list[str] | None) -> np.ndarray:
         value = [value[term] for term in terms if term in value]
     array = np.array(value, float).ravel()
     if len(array) != len(terms or [name]):
-        raise SpecError(f"{name!r} needs " + (f"one value for each of {terms}." if terms else "one number."))
+        raise SpecError(
+            f"{name!r} needs " + (f"one value for each of {terms}." if terms else "one number.")
+        )
     return array if terms else array.reshape(())
 
 
@@ -59,13 +69,22 @@ def _factor(design: Design, given: Mapping[str, Any]) -> np.ndarray:
     if "effect_chol" in given:
         factor = np.atleast_2d(np.array(given["effect_chol"], float))
         if factor.shape != (q, q) or np.triu(factor, 1).any() or not (factor.diagonal() > 0).all():
-            raise SpecError(f'"effect_chol" must be {q} × {q}, lower triangular, with a positive diagonal.')
+            raise SpecError(
+                f'"effect_chol" must be {q} × {q}, lower triangular, with a positive diagonal.'
+            )
         return factor
-    sds, corr = _array("effect_sd", given["effect_sd"], design.effect_labels), np.array(given.get("effect_corr", 0.0))
+    sds, corr = (
+        _array("effect_sd", given["effect_sd"], design.effect_labels),
+        np.array(given.get("effect_corr", 0.0)),
+    )
     corr = np.where(np.eye(q), 1.0, corr) if corr.ndim == 0 else corr
-    is_valid = corr.shape == (q, q) and np.allclose(corr, corr.T) and np.allclose(corr.diagonal(), 1)
+    is_valid = (
+        corr.shape == (q, q) and np.allclose(corr, corr.T) and np.allclose(corr.diagonal(), 1)
+    )
     if not (is_valid and (sds > 0).all() and np.linalg.eigvalsh(corr).min() > 0):
-        raise SpecError(f'"effect_sd" must be above 0, and "effect_corr" a valid {q} × {q} correlation.')
+        raise SpecError(
+            f'"effect_sd" must be above 0, and "effect_corr" a valid {q} × {q} correlation.'
+        )
     return sds[:, None] * np.linalg.cholesky(corr)
 
 
@@ -75,4 +94,6 @@ def prior_draw(setup: Setup, rng: np.random.Generator) -> np.ndarray:
     try:
         return pm.draw(vector, random_seed=rng, mode=PYTHON)
     except NotImplementedError:
-        raise SpecError("A flat prior cannot be drawn from. Give parameters, or proper priors.") from None
+        raise SpecError(
+            "A flat prior cannot be drawn from. Give parameters, or proper priors."
+        ) from None

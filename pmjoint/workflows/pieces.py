@@ -49,7 +49,9 @@ def select_pieces(
     if not isinstance(pieces, Mapping):
         pieces = {h.cause: pieces for h in spec.hazards if isinstance(h.baseline, Piecewise)}
     grid = {spec.causes[spec.cause_index(cause)]: list(counts) for cause, counts in pieces.items()}
-    if not grid or not all(isinstance(spec.hazards[spec.cause_index(c)].baseline, Piecewise) for c in grid):
+    if not grid or not all(
+        isinstance(spec.hazards[spec.cause_index(c)].baseline, Piecewise) for c in grid
+    ):
         raise SpecError("select_pieces is for causes whose baseline is Piecewise.")
     require_count("The number of combinations", math.prod(map(len, grid.values())), 1, MAX_GRID)
     specs = {}
@@ -58,8 +60,12 @@ def select_pieces(
         for cause, n in zip(grid, counts, strict=True):
             baseline = spec.hazards[spec.cause_index(cause)].baseline.replace(n=n, cuts=None)
             specs[counts] = specs[counts].with_hazard(cause, baseline=baseline)
-    jobs: Any = {counts: (tried.survival_only(), data, sample_kwargs) for counts, tried in specs.items()}
-    results = run_all(_score, jobs, executor=executor, random_seed=random_seed, progressbar=progressbar)
+    jobs: Any = {
+        counts: (tried.survival_only(), data, sample_kwargs) for counts, tried in specs.items()
+    }
+    results = run_all(
+        _score, jobs, executor=executor, random_seed=random_seed, progressbar=progressbar
+    )
     warn_unconverged({counts: row["converged"] for counts, row in results.finished.items()})
     index = pd.MultiIndex.from_tuples(list(results.finished), names=list(grid))
     table = pd.DataFrame(list(results.finished.values()), index).sort_values("dic", kind="stable")

@@ -25,7 +25,9 @@ class Results(NamedTuple):
     failed: dict[Any, str]
 
 
-def fit_quietly(spec: JointSpec, data: JointData, seed: int, options: Mapping[str, Any]) -> xr.DataTree:
+def fit_quietly(
+    spec: JointSpec, data: JointData, seed: int, options: Mapping[str, Any]
+) -> xr.DataTree:
     """Warnings do not travel back from workers, so callers read ``diagnostics`` instead."""
     options = {"progressbar": False, **options}
     model = build_model(spec, data, options.pop("effects", "auto"))
@@ -59,12 +61,19 @@ def run_all(
 ) -> Results:
     """Call ``function(seed, *arguments)`` for each job. One that fails does not stop the others."""
     seeds = get_random_generator(random_seed).integers(2**31, size=len(jobs)).tolist()
-    calls = {key: (seed, *arguments) for (key, arguments), seed in zip(jobs.items(), seeds, strict=True)}
+    calls = {
+        key: (seed, *arguments) for (key, arguments), seed in zip(jobs.items(), seeds, strict=True)
+    }
     if executor is None:
         outcomes: Any = ((key, lambda key=key: function(*calls[key])) for key in calls)
     else:
-        futures = {executor.submit(_call, cloudpickle.dumps((function, a))): key for key, a in calls.items()}
-        outcomes = ((futures[f], lambda f=f: cloudpickle.loads(f.result())) for f in as_completed(futures))
+        futures = {
+            executor.submit(_call, cloudpickle.dumps((function, a))): key
+            for key, a in calls.items()
+        }
+        outcomes = (
+            (futures[f], lambda f=f: cloudpickle.loads(f.result())) for f in as_completed(futures)
+        )
     finished, errors = {}, {}
     for key, result in track(outcomes, "Fitting", total=len(jobs), disable=not progressbar):
         try:
