@@ -56,4 +56,9 @@ WORKLOADS = {
     "pbc-one": lambda seed: pbc(competing=False),
     "pbc-two": lambda seed: pbc(competing=True),
     "value-5000": lambda seed: current_value(5_000, seed),
+    "select-tenfold": lambda seed: (
+        pj.datasets.select_spec(),
+        pj.datasets.select_like(228_000, masking=0, random_seed=seed).data,
+    ),
+    "penalised-2000": lambda seed: current_value(2_000, seed, pj.PenalizedSpline(8)),
 }

@@ -43,3 +43,9 @@ from .sampling.sample import sample
 from .simulation.simulate import Simulation, simulate
 from .spec import Hazard, JointSpec, Marker
 from .workflows.pieces import select_pieces
+from .prediction.patients import predict_incidence, predict_marker, predict_survival
+from .prediction.population import baseline_hazard, population_incidence, population_marker
+from .prediction.tidy import tidy
+from .posterior.subjects import fitted_marker, subject_effects
+from .posterior.power_scaling import power_scaling
+from .workflows.sensitivity import prior_grid, prior_sensitivity

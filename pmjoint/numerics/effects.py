@@ -69,10 +69,14 @@ def common_noise(rng: np.random.Generator, count: int, q: int) -> Iterator[np.nd
         yield np.column_stack([rng.standard_normal((count, q)), rng.standard_exponential(count)])
 
 
+def personal_stream(seed: int, *keys: object) -> np.random.Generator:
+    return np.random.default_rng([seed, *(zlib.crc32(str(key).encode()) for key in keys)])
+
+
 def personal_noise(seed: int, ids: np.ndarray, length: int, q: int) -> Iterator[np.ndarray]:
     """A stream for each id, so that a patient's numbers do not depend on who else is in the batch."""
     noise = np.empty((len(ids), length, q + 1))
     for row, subject in zip(noise, ids, strict=True):
-        rng = np.random.default_rng([seed, zlib.crc32(str(subject).encode())])
+        rng = personal_stream(seed, subject)
         row[:, :q], row[:, q] = rng.standard_normal((length, q)), rng.standard_exponential(length)
     return iter(noise.swapaxes(0, 1))

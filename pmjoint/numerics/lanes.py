@@ -215,8 +215,9 @@ def view(context: Any, array: Any) -> Any:
 
 
 # numba's cache watches only the file that defines a kernel, so entry points close over this too.
+_SOURCES = ("lanes.py", "program.py", "blocks.py", "kernel.py")
 SOURCE_HASH = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    b"".join(Path(__file__).with_name(name).read_bytes() for name in _SOURCES)
 ).hexdigest()[:16]
 
 helper = numba.njit(

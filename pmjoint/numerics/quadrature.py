@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
+from numpy.polynomial import legendre
 from scipy import special
 
 from pmjoint.design.hazards import HazardDesign
@@ -71,11 +72,17 @@ class Grid:
 
 def time_grid(hazard: HazardDesign, order: int, until: float = 0.0, parts: int = 2) -> Grid:
     """The grid for a hazard. Up to the end of follow-up it does not depend on ``until``."""
-    start, end = hazard.span
+    return common_grid([hazard], order, until, parts)
+
+
+def common_grid(hazards: list[HazardDesign], order: int, until: float, parts: int) -> Grid:
+    start, end = hazards[0].span
     longest = (end - start) / parts
-    singular = hazard.spec.baseline.singular
-    edges = [[start, end], hazard.breaks, np.arange(end, until + longest, longest)]
-    edges = np.unique(np.concatenate(edges))
+    singular = any(hazard.spec.baseline.singular for hazard in hazards)
+    breaks = [hazard.breaks for hazard in hazards]
+    edges = np.unique(
+        np.concatenate([[start], np.arange(end, max(until, end) + longest, longest), *breaks])
+    )
     edges = edges[
         (edges >= start) & (edges <= max(end, edges[np.searchsorted(edges, min(until, edges[-1]))]))
     ]
@@ -97,6 +104,15 @@ def time_grid(hazard: HazardDesign, order: int, until: float = 0.0, parts: int =
 
 
 @cache
+def partial_sums(count: int) -> np.ndarray:
+    """The matrix from a Gauss-Legendre rule's weighted values to the integral up to each node."""
+    nodes, _ = legendre.leggauss(count)
+    values = legendre.legvander(nodes, count - 1)
+    integrals = legendre.legval(nodes, legendre.legint(np.eye(count), lbnd=-1)).T
+    return integrals @ (values * (np.arange(count) + 0.5)).T
+
+
+@cache
 def _sizes(q: int) -> tuple[int, ...]:
     if q > 3:
         return tuple(2**power for power in range(5, 12) if 2**power >= 4 * q)
@@ -114,7 +130,7 @@ def effect_rule(q: int, level: int) -> np.ndarray:
     Up to three effects they are products of Gauss-Hermite rules. Beyond, they are quasi-random, in
     mirrored pairs and with exactly the right covariance.
     """
-    size = _sizes(q)[level]
+    size = _sizes(q)[level] if q else 1
     if q <= 3:
         nodes, weights = special.roots_hermitenorm(size)
         index = np.indices((size,) * q).reshape(q, size**q).T

@@ -7,9 +7,10 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pmjoint.components.base import REGISTRY
+from pmjoint.components.base import REGISTRY, choose, require_count
 from pmjoint.describe import Description
 from pmjoint.design.cohort import Cohort
+from pmjoint.design.markers import MarkerDesign
 from pmjoint.design.model import Design
 from pmjoint.design.record import RECORD, decode, read_cohort
 from pmjoint.design.variables import defining_names, parameter_vector, variable_labels
@@ -85,8 +86,16 @@ class Fit:
             np.atleast_1d(self.posterior.attrs.get("time_orders", self.record["orders"])).tolist()
         )
 
+    def marker(self, name: str | None) -> MarkerDesign:
+        """The marker of that name; with None, the only one."""
+        markers = {marker.spec.name: marker for marker in self.design.markers}
+        name = next(iter(markers)) if name is None and len(markers) == 1 else name
+        choose("marker", name, markers)
+        return markers[str(name)]
+
     def thinned(self, at_least: int) -> np.ndarray:
         """Evenly spaced positions in each chain that give at least so many draws in all."""
+        require_count("draws", at_least, 1, 10**9)
         per_chain = min(-(-at_least // self.shape[0]), self.shape[1])
         return np.arange(per_chain) * self.shape[1] // per_chain
 

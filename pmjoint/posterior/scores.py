@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 from pymc.util import RandomState, get_random_generator
 
-from pmjoint.components.base import choose, require_count
+from pmjoint.components.base import choose
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.model import Design
 from pmjoint.design.variables import baseline_coefficients
@@ -56,7 +56,6 @@ def add_log_likelihood(
     if draws is None:
         size = len(cohort) + sum(len(visits.time) for visits in cohort.visits)
         draws = max(MIN_DRAWS, _CHEAP // size)
-    require_count("draws", draws, 1, 10**8)
     positions = fit.thinned(draws)
     coords = fit.coords(positions) | {"subject": idata["constant_data"]["subject"].to_numpy()}
     for score in scores:

@@ -1,15 +1,21 @@
 """What a fit says about each of its own subjects."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import xarray as xr
 from pymc.util import RandomState, get_random_generator
 from scipy.special import softmax
 
+from pmjoint.data import label_key, some
 from pmjoint.design.cohort import Cohort
+from pmjoint.errors import DataError, SpecError
 from pmjoint.numerics.effects import EffectSampler, common_noise
 from pmjoint.numerics.hazards import log_hazards
 from pmjoint.numerics.units import whole
+from pmjoint.posterior.arrays import as_times, empty_draws
 from pmjoint.posterior.fit import Fit
 from pmjoint.posterior.scores import subject_likelihood
 
@@ -26,6 +32,71 @@ def draw_effects(
     sampler = EffectSampler(likelihood, fit.orders, fit.centre)
     draws = sampler.draws(fit.draws(positions), noise, fit.offsets(positions, subjects))
     return likelihood.cohort, np.array([draw.effects for draw in draws])
+
+
+def _chosen(fit: Fit, ids: Any) -> np.ndarray:
+    if ids is None:
+        return np.arange(len(fit.cohort))
+    known = {label_key(subject): j for j, subject in enumerate(fit.cohort.ids)}
+    wanted = np.atleast_1d(np.asarray(ids, object))
+    if missing := [subject for subject in wanted if label_key(subject) not in known]:
+        raise DataError(f"The fit has no subject with id {some(missing)}.")
+    return np.unique([known[label_key(subject)] for subject in wanted])
+
+
+def _by_subject(
+    fit: Fit, ids: Any, draws: int, random_seed: RandomState, dim: str, labels: Any, value: Callable
+) -> xr.DataArray:
+    """``value(cohort, parameters, effects, offsets)`` as (chain, draw, subject, ``dim``)."""
+    subjects, positions, rng = (
+        _chosen(fit, ids),
+        fit.thinned(draws),
+        get_random_generator(random_seed),
+    )
+    coords = fit.coords(positions) | {"subject": fit.cohort.ids[subjects], dim: labels}
+    result = empty_draws(coords, "Pass ids= or fewer draws=.")
+    flat = result.data.reshape(-1, len(subjects), len(labels))
+    for rows in fit.cohort.take(subjects).chunks(_CHUNK):
+        cohort, effects = draw_effects(fit, subjects[rows], positions, rng)
+        flat[:, rows] = value(
+            cohort, fit.draws(positions), effects, fit.offsets(positions, subjects[rows])
+        )
+    return result
+
+
+def subject_effects(
+    idata: xr.DataTree, ids: Any = None, *, draws: int = _DRAWS, random_seed: RandomState = None
+) -> xr.DataArray:
+    """Draws of the fitted subjects' random effects: (chain, draw, subject, effect)."""
+    fit = Fit(idata)
+    labels = fit.design.effect_labels
+    if not labels:
+        raise SpecError("This fit has no markers, and so no random effects.")
+    return _by_subject(fit, ids, draws, random_seed, "effect", labels, lambda c, p, b, o: b).rename(
+        "effects"
+    )
+
+
+def fitted_marker(
+    idata: xr.DataTree,
+    times: Any,
+    *,
+    marker: str | None = None,
+    ids: Any = None,
+    draws: int = _DRAWS,
+    random_seed: RandomState = None,
+) -> xr.DataArray:
+    """The fitted subjects' curves given all of their data: (chain, draw, subject, time)."""
+    fit, times = Fit(idata), as_times(times)
+    chosen = fit.marker(marker)
+
+    def curves(*draws: Any) -> np.ndarray:
+        return (
+            chosen.centre
+            + fit.design.states(*draws)[..., chosen.state] @ chosen.curve.value(times).T
+        )
+
+    return _by_subject(fit, ids, draws, random_seed, "time", times, curves).rename(chosen.spec.name)
 
 
 def cause_probabilities(idata: xr.DataTree, *, random_seed: RandomState = 0) -> pd.DataFrame:

@@ -11,7 +11,7 @@ from pmjoint.numerics.planning import MAX_BIAS, make_plan, method_of, quadrature
 from pmjoint.numerics.program import Program
 from pmjoint.posterior.fit import Fit
 from pmjoint.sampling.checks import MAX_RHAT, MIN_ESS, diagnose
-from pmjoint.sampling.density import compile_density
+from pmjoint.sampling.density import compile_density, compile_jax_density
 from pmjoint.sampling.memory import refuse_too_large
 from pmjoint.sampling.nuts import assemble, run_nuts
 from pmjoint.sampling.space import Space
@@ -41,6 +41,7 @@ class Request(NamedTuple):
     progressbar: bool
     nuts: dict[str, Any]
     log_likelihood: bool
+    backend: str
 
 
 class _Runner:
@@ -50,7 +51,7 @@ class _Runner:
         self, model: pm.Model, request: Request, initvals: Any, rng: np.random.Generator
     ) -> None:
         self.model, self.request, self.rng, self.runs = model, request, rng, 0
-        density = compile_density(model)
+        density = (compile_jax_density if request.backend == "jax" else compile_density)(model)
         self.space = Space(model, density, initvals)
         self.reals = next(j for j, v in enumerate(density.shared) if hasattr(v.tag, "planned"))
         self.integers = next(

@@ -5,6 +5,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,9 @@ from pytensor.graph import clone_replace, rewrite_graph, vectorize_graph
 from pytensor.graph.basic import equal_computations
 from pytensor.graph.traversal import graph_inputs
 
+from pmjoint.build.graph import without_kernels
 from pmjoint.build.pool import PYTHON
+from pmjoint.errors import FitError
 
 
 class _Compiled(NamedTuple):
@@ -64,6 +67,27 @@ def compile_density(model: pm.Model) -> Density:
         function.targetoptions["nogil"] = True  # so that chains run side by side
         _RECENT.appendleft(_Compiled(inputs, logp, function))
         return Density(function, shared)
+
+
+def compile_jax_density(model: pm.Model) -> Density:
+    """The same through JAX, with the kernel written out as a graph and the data as constants."""
+    if find_spec("jax") is None:
+        raise FitError("backend='jax' needs the extra: pip install '.[jax]' in a clone of pmjoint.")
+    logp, values = model.logp(), model.value_vars
+    shared = [v for v in graph_inputs([logp]) if isinstance(v, SharedVariable)]
+    compiled: list[Any] = [(), None]
+
+    def function(*arguments: Any) -> list[np.ndarray]:
+        data = arguments[len(values) :]
+        if list(map(id, data)) != list(map(id, compiled[0])):  # first call, or new nodes
+            constants = {v: pt.constant(d) for v, d in zip(shared, data, strict=True)}
+            plain = without_kernels(clone_replace(logp, constants, rebuild_strict=False))
+            with _COMPILING, model:
+                outputs = [plain, *pt.grad(plain, values)]
+                compiled[:] = data, compile_graph(values, outputs, mode="JAX").vm.jit_fn
+        return list(map(np.asarray, compiled[1](*arguments[: len(values)])))
+
+    return Density(function, shared)
 
 
 def evaluate_variables(

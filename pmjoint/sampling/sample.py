@@ -3,7 +3,7 @@
 import os
 import warnings
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Literal
 
 import pymc as pm
 import xarray as xr
@@ -42,6 +42,7 @@ def sample(
     initvals: dict[Any, Any] | None = None,
     log_likelihood: bool = True,
     nuts: dict[str, Any] | None = None,
+    backend: Literal["numba", "jax"] = "numba",
     **pm_sample_kwargs: Any,
 ) -> xr.DataTree:
     """Sample a joint model with nutpie, check the draws, and add the pointwise log-likelihoods.
@@ -49,8 +50,8 @@ def sample(
     The keywords mean what they do in ``pm.sample``. NUTS starts near the mode, in coordinates
     whitened by the curvature there, so by default it takes 100 warm-up steps and 500 draws a chain.
     If the checks fail it draws as many again, or starts over with smaller steps; give ``draws`` or
-    ``target_accept`` to fix them. Any other keyword of ``pm.sample``, such as ``backend="jax"`` or
-    ``nuts_sampler=``, hands the run to that function.
+    ``target_accept`` to fix them. Any other keyword of ``pm.sample``, such as ``nuts_sampler="pymc"``,
+    hands the run to that function. ``backend="jax"``, the way to a GPU, needs ``effects="sampled"``.
 
     Warns with ``ConvergenceWarning`` if R-hat, the effective sample size, divergences or quadrature
     error make the fit doubtful. An interrupted run returns its draws, marked ``partial``.
@@ -64,6 +65,7 @@ def sample(
         require_count(name, low if value is None else value, low, 10**8)
     for keyword in pm_sample_kwargs:
         choose("keyword of sample", keyword, _KEYWORDS)
+    choose("backend", backend, ["numba"] if pm_sample_kwargs else ["numba", "jax"])
     rng, cores = get_random_generator(random_seed), cores or min(chains, os.cpu_count() or 1)
     nuts = (nuts or {}) | ({} if target_accept is None else {"target_accept": target_accept})
     # BLAS threads only spin on matrices this small.
@@ -76,7 +78,7 @@ def sample(
             )  # fmt: skip
             diagnose(idata, partial=Fit(idata).n_draws < chains * draws)
         else:
-            request = Request(draws, tune, chains, cores, progressbar, nuts, log_likelihood)
+            request = Request(draws, tune, chains, cores, progressbar, nuts, log_likelihood, backend)
             idata = sample_until_sound(model, request, initvals, rng)
         attrs = idata["posterior"].attrs
         if attrs["problems"] and WARN.get():

@@ -1,0 +1,56 @@
+# Time an installed peer on the tables in a folder, and print the result as one line of JSON.
+# Usage: Rscript peers.R FastJM|JMbayes2|accuracy FOLDER MARKER_COVARIATES HAZARD_COVARIATES
+args <- commandArgs(TRUE)
+visits <- read.csv(file.path(args[2], "visits.csv"))
+subjects <- read.csv(file.path(args[2], "subjects.csv"))
+fixed <- as.formula(paste("y ~ time", args[3], sep = if (nzchar(args[3])) " + " else ""))
+cpu <- function() sum(proc.time()[c(1, 2, 4, 5)])
+report <- function(...) {
+  values <- c(...)
+  cat("\n{", paste0('"', names(values), '": ', values, collapse = ", "), "}\n", sep = "")
+}
+
+if (args[1] == "FastJM") {
+  suppressMessages(library(FastJM))
+  start <- cpu()
+  fit <- jmcs(
+    ydata = visits, cdata = subjects, long.formula = fixed, random = ~ time | id,
+    surv.formula = as.formula(paste("Surv(exit, cause) ~", args[4])),
+    control = jmcs_control(opt = "optim")
+  )
+  stopifnot(length(fit$beta) > 0)
+  report(cpu = cpu() - start)
+  quit()
+}
+
+suppressMessages(library(JMbayes2))
+start <- cpu()
+mixed <- eval(bquote(lme(.(fixed), random = ~ time | id, data = visits, control = lmeControl(opt = "optim"))))
+if (max(subjects$cause) == 1) {
+  cox <- coxph(as.formula(paste("Surv(exit, cause) ~", args[4])), data = subjects)
+  forms <- NULL
+} else {
+  stacked <- crisk_setup(subjects, statusVar = "cause", censLevel = 0, nameStrata = "CR")
+  cox <- coxph(as.formula(paste("Surv(exit, status2) ~ (", args[4], ") : strata(CR) + strata(CR)")), data = stacked)
+  forms <- ~ value(y):CR
+}
+fit <- jm(cox, mixed, time_var = "time", functional_forms = forms, cores = 1L)
+seconds <- cpu() - start
+
+if (args[1] == "accuracy") {
+  both <- merge(visits, subjects[c("id", "exit", "cause")])
+  both <- both[order(both$id, both$time), ]
+  start <- cpu()
+  auc <- tvAUC(fit, newdata = both, Tstart = 5, Thoriz = 8, type_weights = "IPCW", cores = 1L)
+  middle <- cpu()
+  brier <- tvBrier(fit, newdata = both, Tstart = 5, Thoriz = 8, type_weights = "IPCW", cores = 1L)
+  report(auc = auc$auc, auc_cpu = middle - start, brier = brier$Brier, brier_cpu = cpu() - middle)
+  quit()
+}
+
+# Python computes the effective sample size, with the same code as for pmjoint.
+for (chain in seq_along(fit$mcmc$alphas)) {
+  draws <- lapply(fit$mcmc[c("betas1", "sigmas", "D", "gammas", "alphas")], function(x) x[[chain]])
+  write.csv(do.call(cbind, draws), file.path(args[2], paste0("chain", chain, ".csv")), row.names = FALSE)
+}
+report(cpu = seconds)

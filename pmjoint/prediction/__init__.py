@@ -1,0 +1,1 @@
+"""Predictions from a fit, for its own subjects or new ones."""

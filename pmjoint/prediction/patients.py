@@ -1,0 +1,193 @@
+"""Dynamic predictions: a patient's future, given their visits and survival up to a landmark."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from pymc.util import RandomState, get_random_generator
+
+from pmjoint.design.cohort import Cohort
+from pmjoint.errors import SpecError
+from pmjoint.numerics.effects import EffectSampler, personal_noise, personal_stream
+from pmjoint.numerics.incidence import incidences, paths
+from pmjoint.numerics.likelihood import Likelihood
+from pmjoint.numerics.units import event_free
+from pmjoint.posterior.arrays import as_times, empty_draws
+from pmjoint.posterior.fit import Fit
+from pmjoint.prediction.requests import check_reach, read_landmarks, read_patients
+
+DRAWS = 1_000
+_NUMBERS_AT_ONCE = 12_000_000
+
+
+class _Batch(NamedTuple):
+    cohort: Cohort
+    landmark: np.ndarray
+    times: np.ndarray  # (subject, time)
+    parameters: np.ndarray
+    effects: np.ndarray
+    seed: int
+
+
+def _predict(
+    fit: Fit,
+    compute: Callable[[_Batch], np.ndarray],
+    extra: dict[str, Any],
+    *,
+    visits: Any,
+    subjects: Any,
+    landmark: Any,
+    times: Any,
+    relative: bool,
+    draws: int | None,
+    average: bool,
+    random_seed: RandomState,
+    only_future: bool = True,
+) -> xr.DataArray:
+    design, cohort, times = fit.design, read_patients(fit, visits, subjects), as_times(times)
+    landmarks = read_landmarks(fit, landmark, cohort.ids)
+    absolute = times + landmarks[:, None] * relative
+    if only_future and (early := (absolute < landmarks[:, None]).all(axis=0)).any():
+        raise SpecError(
+            f"Time {times[early][0]:g} is before the landmark. Times count from time zero; pass "
+            "relative=True to count them from the landmark."
+        )
+    check_reach(fit, max(absolute.max(), landmarks.max()), stacklevel=3)
+    positions, seed = (
+        fit.thinned(DRAWS if draws is None else draws),
+        int(get_random_generator(random_seed).integers(2**31)),
+    )
+    coords = ({} if average else fit.coords(positions)) | {
+        "subject": cohort.ids,
+        **extra,
+        "time": times,
+    }
+    result = empty_draws(coords, "Pass average=True, fewer draws= or fewer patients at a time.")
+    parameters = fit.draws(positions)
+    flat = result.data.reshape(-1, *result.shape[-2 - len(extra) :])
+    width = (len(design.hazards) + 1) * len(times) + 6 * design.n_effects + 6
+    step = max(1, _NUMBERS_AT_ONCE // (len(parameters) * width))
+    for rows in np.split(np.arange(len(cohort)), np.arange(step, len(cohort), step)):
+        some = cohort.take(rows)
+        likelihood = Likelihood(design, some, event_free(design, some, landmarks[rows]))
+        sampler = EffectSampler(likelihood, fit.orders, fit.centre)
+        noise = personal_noise(seed, some.ids, sampler.n_normals(len(parameters)), design.n_effects)
+        effects = np.array([draw.effects for draw in sampler.draws(parameters, noise)])
+        values = compute(_Batch(some, landmarks[rows], absolute[rows], parameters, effects, seed))
+        flat[:, rows] = values.mean(axis=0) if average else values
+    result.attrs["time_unit"] = design.layout.time_unit or ""
+    return result.assign_coords(landmark=("subject", landmarks))
+
+
+def _outcomes(fit: Fit, batch: _Batch) -> np.ndarray:
+    route = paths(fit.design, batch.cohort, fit.orders, batch.landmark, batch.times)
+    return incidences(
+        fit.design,
+        batch.cohort,
+        route,
+        batch.parameters,
+        batch.effects,
+        np.arange(len(batch.cohort)),
+    )
+
+
+def predict_incidence(
+    idata: xr.DataTree,
+    visits: Any = None,
+    subjects: Any = None,
+    *,
+    landmark: Any,
+    times: Any,
+    relative: bool = False,
+    draws: int | None = None,
+    average: bool = False,
+    random_seed: RandomState = None,
+) -> xr.DataArray:
+    """Each cause's risk by ``times``, for patients who are event-free at ``landmark``.
+
+    Parameters
+    ----------
+    visits, subjects
+        Tables like those fitted, with no outcomes needed; or a ``JointData``; or nothing, for the
+        fit's own subjects. Visits after the landmark are ignored.
+    landmark
+        One time, or a Series or dict of times by id.
+    times
+        Counted from time zero, or from each landmark if ``relative``.
+    draws
+        How many evenly spaced posterior draws to use: 1,000 by default.
+    average
+        Return only the posterior mean, which needs little memory.
+
+    Returns
+    -------
+    DataArray
+        (chain, draw, subject, cause, time), in sorted order of id. Each draw has its own parameters
+        and its own effects for the patient. For one seed, a patient's numbers do not depend on who
+        else, or which other times, are in the call.
+    """
+    fit = Fit(idata)
+    return _predict(
+        fit, lambda batch: _outcomes(fit, batch)[:, :, :-1], {"cause": list(fit.design.spec.causes)},
+        visits=visits, subjects=subjects, landmark=landmark, times=times, relative=relative,
+        draws=draws, average=average, random_seed=random_seed,
+    ).rename("incidence")  # fmt: skip
+
+
+def predict_survival(
+    idata: xr.DataTree,
+    visits: Any = None,
+    subjects: Any = None,
+    *,
+    landmark: Any,
+    times: Any,
+    relative: bool = False,
+    draws: int | None = None,
+    average: bool = False,
+    random_seed: RandomState = None,
+) -> xr.DataArray:
+    """The chance of no event by ``times``: (chain, draw, subject, time). See ``predict_incidence``."""
+    fit = Fit(idata)
+    return _predict(
+        fit, lambda batch: _outcomes(fit, batch)[:, :, -1], {},
+        visits=visits, subjects=subjects, landmark=landmark, times=times, relative=relative,
+        draws=draws, average=average, random_seed=random_seed,
+    ).rename("survival")  # fmt: skip
+
+
+def predict_marker(
+    idata: xr.DataTree,
+    visits: Any = None,
+    subjects: Any = None,
+    *,
+    landmark: Any,
+    times: Any,
+    marker: str | None = None,
+    measurement: bool = False,
+    relative: bool = False,
+    draws: int | None = None,
+    average: bool = False,
+    random_seed: RandomState = None,
+) -> xr.DataArray:
+    """A marker's mean curve, or with ``measurement=True`` a new measurement, before or after the
+    landmark: (chain, draw, subject, time). See ``predict_incidence`` for the other arguments."""
+    fit = Fit(idata)
+    chosen = fit.marker(marker)
+
+    def curves(batch: _Batch) -> np.ndarray:
+        states = fit.design.states(batch.cohort, batch.parameters, batch.effects)[..., chosen.state]
+        basis = chosen.curve.value(batch.times.ravel()).reshape(*batch.times.shape, -1)
+        values = chosen.centre + np.einsum("dic,itc->dit", states, basis)
+        sigma = np.exp(batch.parameters[:, fit.design.at(chosen, "sigma")[0]])
+        for i, j in np.ndindex(batch.times.shape) if measurement else ():
+            rng = personal_stream(
+                batch.seed, batch.cohort.ids[i], chosen.spec.name, batch.times[i, j]
+            )
+            values[:, i, j] = rng.normal(values[:, i, j], sigma)
+        return values
+
+    return _predict(
+        fit, curves, {}, visits=visits, subjects=subjects, landmark=landmark, times=times,
+        relative=relative, draws=draws, average=average, random_seed=random_seed, only_future=False,
+    ).rename(chosen.spec.name)  # fmt: skip
