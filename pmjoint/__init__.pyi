@@ -1,6 +1,11 @@
-from . import datasets
+from . import datasets, plots
+from .accuracy.metrics import auc, brier, calibration, integrated_brier, roc
 from .build.model import add_data, add_likelihood, build_model
 from .build.parameters import add_parameters
+from .checks.covariates import covariate_table
+from .checks.nonparametric import observed_incidence
+from .checks.predictive import check_incidence, check_marker
+from .checks.residuals import event_residuals, marker_residuals
 from .components.associations import Area, Association, SharedEffects, Slope, Value
 from .components.baselines import (
     Baseline,
@@ -35,17 +40,17 @@ from .errors import (
 )
 from .posterior.criteria import compare, delta_dic, delta_waic, dic, waic
 from .posterior.fit import describe
+from .posterior.power_scaling import power_scaling
 from .posterior.scores import add_log_likelihood
 from .posterior.storage import load, save
-from .posterior.subjects import cause_probabilities
+from .posterior.subjects import cause_probabilities, fitted_marker, subject_effects
 from .posterior.summary import contrast, summary
-from .sampling.sample import sample
-from .simulation.simulate import Simulation, simulate
-from .spec import Hazard, JointSpec, Marker
-from .workflows.pieces import select_pieces
 from .prediction.patients import predict_incidence, predict_marker, predict_survival
 from .prediction.population import baseline_hazard, population_incidence, population_marker
 from .prediction.tidy import tidy
-from .posterior.subjects import fitted_marker, subject_effects
-from .posterior.power_scaling import power_scaling
+from .sampling.sample import sample
+from .simulation.simulate import Simulation, simulate
+from .spec import Hazard, JointSpec, Marker
+from .workflows.cross_validation import cross_validate
+from .workflows.pieces import select_pieces
 from .workflows.sensitivity import prior_grid, prior_sensitivity

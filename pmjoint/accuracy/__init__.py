@@ -1,0 +1,1 @@
+"""How well risks predict outcomes, under censoring, competing events and unknown causes."""

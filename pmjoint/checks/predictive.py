@@ -1,0 +1,139 @@
+"""Posterior predictive checks: the study run again under the fit, dropout and censoring included."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from pymc.util import RandomState, get_random_generator
+
+from pmjoint.accuracy.unknown import CauseShares
+from pmjoint.checks.nonparametric import aalen_johansen, followed_times
+from pmjoint.components.base import require_count
+from pmjoint.design.cohort import Cohort, Visits
+from pmjoint.posterior.fit import Fit
+from pmjoint.posterior.summary import check_probability
+from pmjoint.simulation.draws import Outcomes, draw_outcomes, draw_values
+from pmjoint.simulation.follow_up import censoring_like, schedule_like, until
+
+_QUANTILES = (0.1, 0.5, 0.9)
+
+
+def check_incidence(
+    idata: xr.DataTree,
+    times: Any = None,
+    *,
+    draws: int = 200,
+    prob: float = 0.95,
+    random_seed: RandomState = 0,
+) -> xr.Dataset:
+    """Each cause's nonparametric cumulative incidence, in the data and in replicated studies.
+
+    The result has ``observed``, and the replicates' ``mean``, ``lower`` and ``upper``, by cause and
+    time; ``replicated`` itself; and a ``p_value`` for each cause's whole curve. By default the
+    times run until 5% of the subjects are left.
+    """
+    fit, rng = Fit(idata), get_random_generator(random_seed)
+    cohort = fit.cohort
+    check_probability(prob)
+    if times is None:
+        times = np.linspace(cohort.entry.min(), np.quantile(cohort.exit, 0.95), 101)
+    times = followed_times(times, cohort.exit.max())
+    sets, chances = _masking(cohort)
+    replicated = []
+    for _, outcomes in _studies(fit, draws, rng):
+        known = outcomes.cause[:, None] == np.arange(sets.shape[1])
+        # Causes are hidden as often as in the data, so the band has that noise too.
+        which = (rng.random((len(known), 1)) >= (known @ chances).cumsum(axis=1)).sum(axis=1)
+        possible = known | np.vstack([sets, np.zeros(sets.shape[1], bool)])[which]
+        replicated.append(aalen_johansen(cohort.entry, outcomes.exit, possible, times))
+    observed = aalen_johansen(cohort.entry, cohort.exit, cohort.possible, times)
+    coords = {"cause": list(fit.design.spec.causes), "time": times}
+    return _comparison(fit, observed, replicated, coords, prob)
+
+
+def check_marker(
+    idata: xr.DataTree,
+    marker: str | None = None,
+    *,
+    periods: int = 8,
+    draws: int = 200,
+    prob: float = 0.95,
+    random_seed: RandomState = 0,
+) -> xr.Dataset:
+    """The 10th, 50th and 90th percentile of a marker over time, in the data and in replicates.
+
+    Replicated subjects leave at their own replicated events, so both sides describe those still
+    followed. Visits are grouped into ``periods`` of about equal size. The result is laid out like
+    that of `check_incidence`, by ``quantile`` and ``time``.
+    """
+    fit, rng = Fit(idata), get_random_generator(random_seed)
+    design, cohort = fit.design, fit.cohort
+    index = design.spec.markers.index(fit.marker(marker).spec)
+    require_count("periods", periods, 1, 100)
+    check_probability(prob)
+    real = until(cohort.visits[index], cohort.exit)
+    ends = np.unique(np.quantile(real.time, np.arange(1, periods + 1) / periods, method="lower"))
+
+    def by_period(visits: Visits, values: np.ndarray) -> np.ndarray:
+        period = np.searchsorted(ends, visits.time)
+        groups = (values[period == j] for j in range(len(ends)))
+        return np.array([np.quantile(g if len(g) else np.nan, _QUANTILES) for g in groups]).T
+
+    replicated = []
+    for parameters, outcomes in _studies(fit, draws, rng):
+        schedules = [
+            until(schedule_like(cohort, visits, outcomes.exit), outcomes.exit)
+            for visits in cohort.visits
+        ]
+        drawn = draw_values(design, cohort, parameters, outcomes.effects, schedules, rng)[index]
+        replicated.append(by_period(drawn, drawn.value))
+    coords = {"quantile": list(_QUANTILES), "time": by_period(real, real.time)[1]}
+    result = _comparison(fit, by_period(real, real.value), replicated, coords, prob)
+    return result.assign_attrs(marker=design.spec.markers[index].name)
+
+
+def _studies(
+    fit: Fit, draws: int, rng: np.random.Generator
+) -> Iterator[tuple[np.ndarray, Outcomes]]:
+    """New effects, not the fitted ones: those have seen the outcomes, and would hide a poor fit."""
+    fit.refuse_added_terms("A predictive check")
+    require_count("draws", draws, 2, 100_000)
+    for parameters in fit.spread(draws):
+        censoring = censoring_like(fit.cohort, rng)
+        yield parameters, draw_outcomes(fit.design, fit.cohort, parameters, censoring, rng)
+
+
+def _masking(cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
+    """The sets that hide a cause, (set, cause), and each one's chance given the cause, transposed."""
+    ended = cohort.possible.any(axis=1)
+    shares = CauseShares(cohort.exit[ended], cohort.possible[ended])
+    events = shares.fractions(np.ones(ended.sum())).sum(axis=0)
+    sets, counts = np.unique(shares.possible[~shares.known], axis=0, return_counts=True)
+    return sets, sets.T * counts / (sets @ events)
+
+
+def _comparison(
+    fit: Fit,
+    observed: np.ndarray,
+    replicated: list[np.ndarray],
+    coords: dict[str, Any],
+    prob: float,
+) -> xr.Dataset:
+    curves = xr.DataArray([observed, *replicated], coords, ["draw", *coords])
+    replicates = curves[1:]
+    lower, upper = np.nanquantile(replicates, [(1 - prob) / 2, (1 + prob) / 2], axis=0)
+    # The data are standardised along with the replicates, so that they are ranked on equal terms.
+    spread = curves.std("draw")
+    distance = (abs(curves - curves.mean("draw")) / spread.where(spread > 1e-12)).fillna(0)
+    furthest = distance.max("time")
+    variables = {
+        "observed": curves[0],
+        "mean": replicates.mean("draw"),
+        "lower": (list(coords), lower),
+        "upper": (list(coords), upper),
+        "replicated": replicates,
+        "p_value": (furthest >= furthest[0]).mean("draw"),
+    }
+    unit = fit.design.layout.time_unit or ""
+    return xr.Dataset(variables, attrs={"prob": prob, "time_unit": unit})

@@ -1,0 +1,127 @@
+"""Residuals of the markers and of the hazards, given each subject's effects."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from pymc.util import RandomState, get_random_generator
+from scipy.special import softmax
+
+from pmjoint.design.cohort import Cohort
+from pmjoint.numerics.effects import EffectSampler, common_noise
+from pmjoint.numerics.hazards import SubjectHazard, log_hazards
+from pmjoint.numerics.quadrature import time_grid
+from pmjoint.numerics.units import whole
+from pmjoint.posterior.fit import Fit
+from pmjoint.posterior.scores import subject_likelihood
+from pmjoint.posterior.subjects import draw_effects
+
+_CHUNK = 10_000
+
+
+class _Draws(NamedTuple):
+    """Some of a fit's subjects, with draws of all that their curves and hazards depend on."""
+
+    cohort: Cohort
+    parameters: np.ndarray
+    effects: np.ndarray
+    offsets: np.ndarray | None
+
+
+def _chunks(fit: Fit, draws: int, random_seed: RandomState) -> Iterator[tuple[_Draws, _Draws]]:
+    """Posterior draws, and one draw of the effects at the parameters' mean.
+
+    Mean effects are shrunken towards the data, so only drawn ones give residuals a known
+    distribution. Drawing the parameters too would shift everyone's residual at once.
+    """
+    rng, positions = get_random_generator(random_seed), fit.thinned(draws)
+    for subjects in fit.cohort.chunks(_CHUNK):
+        cohort, effects = draw_effects(fit, subjects, positions, rng)
+        offsets = fit.offsets(positions, subjects)
+        typical = None if offsets is None else offsets.mean(axis=0, keepdims=True)
+        sampler = EffectSampler(subject_likelihood(fit, subjects, whole), fit.orders, fit.centre)
+        noise = common_noise(rng, len(subjects), fit.design.n_effects)
+        one = next(sampler.draws(fit.centre[None], noise, typical)).effects
+        yield (
+            _Draws(cohort, fit.draws(positions), effects, offsets),
+            _Draws(cohort, fit.centre[None], one[None], typical),
+        )
+
+
+def marker_residuals(
+    idata: xr.DataTree, marker: str | None = None, *, draws: int = 200, random_seed: RandomState = 0
+) -> pd.DataFrame:
+    """A row for each measurement, indexed by id, with its ``time`` and ``observed`` value.
+
+    ``fitted`` is the posterior mean of the subject's curve, and ``residual`` the difference.
+    ``standardised`` is the residual over sigma at one draw of the subject's effects: under the
+    model those are standard normal, whereas residuals from the mean are too small.
+    """
+    fit = Fit(idata)
+    design, part, tables = fit.design, fit.marker(marker), []
+    sigma = np.exp(fit.centre[design.at(part, "sigma")])
+    for many, one in _chunks(fit, draws, random_seed):
+        cohort, visits = many.cohort, many.cohort.visits[design.spec.markers.index(part.spec)]
+        fitted, drawn = (
+            part.means(design.states(*some)[..., part.state].mean(axis=0), visits)
+            for some in (many, one)
+        )
+        columns = {"time": visits.time, "observed": visits.value, "fitted": fitted}
+        columns["residual"] = visits.value - fitted
+        columns["standardised"] = (visits.value - drawn) / sigma
+        tables.append(pd.DataFrame(columns, cohort.ids[visits.subject]))
+    return pd.concat(tables).rename_axis(design.layout.id)
+
+
+def event_residuals(
+    idata: xr.DataTree, *, draws: int = 200, random_seed: RandomState = 0
+) -> pd.DataFrame:
+    """A row for each subject and cause, indexed by id.
+
+    ``event`` is 1 or 0, or the cause's posterior probability where it is unknown. ``expected`` is
+    the posterior mean cumulative hazard from entry to exit, and ``martingale`` the difference.
+    ``cox_snell`` is the cumulative hazard at one draw of the subject's effects: under the model
+    those are unit exponential, censored where there was no event of that cause.
+    """
+    fit = Fit(idata)
+    causes, tables = fit.design.spec.causes, []
+    for many, one in _chunks(fit, draws, random_seed):
+        cohort, event, expected = many.cohort, _events(fit, many), _cumulative(fit, many)
+        columns = {
+            "cause": np.tile(causes, len(cohort)),
+            "time": np.repeat(cohort.exit, len(causes)),
+            "event": event.ravel(),
+            "expected": expected.ravel(),
+            "martingale": (event - expected).ravel(),
+            "cox_snell": _cumulative(fit, one).ravel(),
+        }
+        tables.append(pd.DataFrame(columns, np.repeat(cohort.ids, len(causes))))
+    return pd.concat(tables).rename_axis(fit.design.layout.id)
+
+
+def _events(fit: Fit, draws: _Draws) -> np.ndarray:
+    """The probability that each subject left by each cause: (subject, cause)."""
+    cohort, ended = draws.cohort, draws.cohort.possible.any(axis=1)
+    logs = log_hazards(
+        fit.design, cohort, np.where(ended, cohort.exit, fit.design.span[1]), *draws[1:]
+    )
+    events = np.zeros(cohort.possible.shape)
+    events[ended] = softmax(np.where(cohort.possible, logs, -np.inf)[:, ended], axis=-1).mean(
+        axis=0
+    )
+    return events
+
+
+def _cumulative(fit: Fit, draws: _Draws) -> np.ndarray:
+    """The mean over the draws of the cumulative hazard from entry to exit: (subject, cause)."""
+    design, (cohort, parameters, effects, offsets) = fit.design, draws
+    grids = [time_grid(h, order) for h, order in zip(design.hazards, fit.orders, strict=True)]
+    total = np.zeros(cohort.possible.shape)
+    for draw in range(len(parameters)):
+        added = None if offsets is None else offsets[[draw]]
+        hazards = SubjectHazard.means(design, cohort, parameters[[draw]], effects[[draw]], added)
+        for k, hazard in enumerate(hazards):
+            total[:, k] += hazard.cumulative(grids[k], cohort.entry, cohort.exit)
+    return total / len(parameters)
