@@ -45,11 +45,11 @@ def describe_spec(spec: Any, priors: bool = True) -> Description:
             "coef": "Normal(0, 2.5 sd(y) / sd(term)); mean level Normal(mean(y), 2.5 sd(y))",
             "sigma": "HalfNormal(2.5 sd(y))",
         }
-        defaults |= (
-            {"smoothing": "HalfNormal(2.5 sd(y) / sd(term))"}
-            if hasattr(marker.trajectory, "population")
-            else {}
-        )
+        smoothing = {
+            "smoothing": "HalfNormal(2.5 sd(y) / sd(term))",
+            "population_smoothing": "Gamma(2, 0.8 sd(term) / sd(y))",
+        }
+        defaults |= {key: text for key, text in smoothing.items() if key in marker.valid_priors()}
         given = {**marker.trajectory.priors, **marker.family.priors, **marker.priors}
         sections.append((f"Marker {marker.name}", rows + _priors(defaults, given) * priors))
     for hazard in spec.hazards:
@@ -58,8 +58,7 @@ def describe_spec(spec: Any, priors: bool = True) -> Description:
         rows = [("log h(t)", " + ".join(filter(None, terms)))]
         rows += [("h0(t)", f"{_bare(hazard.baseline)}{within}, at the reference subject")]
         defaults = {"level": "Normal(log crude rate, 5)"}
-        if "smoothing" in hazard.baseline.valid_priors():
-            defaults["smoothing"] = "Gamma(2, 4)"
+        defaults |= {k: text for k, text in _BASELINE.items() if k in hazard.valid_priors()}
         if hazard.covariates:
             defaults["coef"] = "Normal(0, 2.5 / sd(term))"
         given = {**hazard.baseline.priors, **hazard.priors}
@@ -95,7 +94,12 @@ _REPLACES = {
     "smoothing_variance": ("smoothing",),
     "rate": ("level",),
     "log_rate": ("level",),
-    "baseline": ("level",),
+    "baseline": ("level", "smoothing"),
+}
+_BASELINE = {
+    "smoothing": "Gamma(2, 4)",
+    "shape": "Gamma(1.5, 0.5)",
+    "growth": "Normal(0, 2.5 / sd(time))",
 }
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from pmjoint.components.associations import Association, Link, SharedEffects
-from pmjoint.components.base import Part, choose, require_count, require_kind
+from pmjoint.components.base import Part, choose, require_count, require_kind, require_positive
 from pmjoint.components.baselines import Baseline
 from pmjoint.components.covariances import LKJ, Covariance
 from pmjoint.components.families import Family, Normal
@@ -40,7 +40,8 @@ class Marker(Component):
         self.normalise("covariates", check_formula(self.covariates))
 
     def valid_priors(self) -> tuple[str, ...]:
-        return self.trajectory.valid_priors() + self.family.valid_priors()
+        names = ("coef", *self.trajectory.valid_priors(), *self.family.valid_priors())
+        return tuple(dict.fromkeys(names))
 
 
 class Hazard(Component):
@@ -75,7 +76,8 @@ class Hazard(Component):
         return self.association  # type: ignore[return-value]
 
     def valid_priors(self) -> tuple[str, ...]:
-        return ("coef", "association", *self.baseline.valid_priors())
+        own = ("coef",) * bool(self.covariates) + ("association",) * bool(self.links)
+        return own + self.baseline.valid_priors()
 
 
 class JointSpec(Part):
@@ -105,6 +107,8 @@ class JointSpec(Part):
                 require_kind(f"Each of the {name}", part, kind, example)
         require_kind("covariance", self.covariance, Covariance, "LKJ()")
         choose("entry", self.entry, ["conditional", "from_entry"])
+        if self.origin is not None:
+            require_positive("origin", self.origin, zero=True)
         require_count("The number of hazards", len(self.hazards), 1, MAX_CAUSES)
         _refuse_repeats("marker", [marker.name for marker in self.markers])
         _refuse_repeats("cause", [hazard.cause for hazard in self.hazards])

@@ -32,8 +32,12 @@ class CovarianceRequest:
         self.pairs = np.argwhere(np.tril(structure.correlated, -1))
         # How many effects of its own group come after each effect.
         self.later = np.triu(structure.correlated, 1).sum(axis=1)
-        forms = {Cholesky: self._direct, InverseWishart: self._inverse_wishart}
-        forms.get(type(self.covariance), self._separated)()
+        if isinstance(self.covariance, Cholesky):
+            self._direct()
+        elif isinstance(self.covariance, InverseWishart):
+            self._inverse_wishart()
+        else:
+            self._separated()
         self._smoothing()
 
     def _smoothing(self) -> None:
@@ -45,9 +49,10 @@ class CovarianceRequest:
                 labels = (
                     [design.effect_labels[j] for j in own] if len(own) > 1 else [marker.spec.name]
                 )
+                priors = {**marker.spec.trajectory.priors, **marker.spec.priors}
                 handles, lines = request_sds(
-                    self.pool, f"{marker.slug}_smoothing", {**marker.spec.trajectory.priors, **marker.spec.priors},
-                    ("smoothing", "smoothing_variance"), labels, WEAK * structure.units[own], self.start[own, own],
+                    self.pool, f"{marker.slug}_smoothing", priors, ("smoothing", "smoothing_variance"),
+                    labels, WEAK * structure.units[own], self.start[own, own],
                 )  # fmt: skip
                 self.entries[knots, knots] = np.array(handles)[which]
                 self.lines += lines
@@ -68,6 +73,8 @@ class CovarianceRequest:
 
     def _direct(self) -> None:
         names, units = self.setup.design.effect_labels, self.setup.structure.units
+        if "off_diagonal" in self.covariance.priors and not len(self.pairs):
+            raise SpecError("The prior 'off_diagonal' would have no effect: Γ is diagonal here.")
         for key, cells in ("diagonal", np.c_[self.plain, self.plain]), ("off_diagonal", self.pairs):
             labels = [
                 ", ".join(dict.fromkeys([names[row], names[column]])) for row, column in cells

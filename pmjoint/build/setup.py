@@ -15,7 +15,7 @@ from pmjoint.design.priors import Block, hazard_block, marker_block
 from pmjoint.design.variables import cholesky_factor
 from pmjoint.numerics.likelihood import Likelihood
 from pmjoint.numerics.pilot import Pilot, pilot_fit
-from pmjoint.numerics.units import likelihood_units
+from pmjoint.numerics.units import whole
 from pmjoint.spec import JointSpec
 
 
@@ -47,7 +47,8 @@ def prepare(spec: JointSpec, data: JointData) -> Setup:
     for k, hazard in enumerate(design.hazards):
         blocks += [hazard_block(design, hazard, cohort), baseline_block(design, k, cohort)]
     blocks, structure = [block for block in blocks if block.free], effect_structure(design, cohort)
-    pilot = pilot_fit(
-        Likelihood(design, cohort, likelihood_units(design, cohort)), blocks, structure
-    )
+    # The pilot runs each hazard from entry. Dividing by a coarsely integrated chance of reaching
+    # entry would let its optimiser climb that integral's error without end.
+    units = whole(design, cohort)._replace(start=cohort.entry)
+    pilot = pilot_fit(Likelihood(design, cohort, units), blocks, structure)
     return Setup(design, cohort, {block.name: block for block in blocks}, structure, pilot)

@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
-from pmjoint.components.base import require_count, require_positive
+from pmjoint.components.base import require_count, require_flag, require_positive
 from pmjoint.components.priors import Component
 from pmjoint.components.trajectories import Curve
 from pmjoint.data import check_formula
-from pmjoint.errors import SpecError
 
 MAX_VARYING = 20
 
@@ -18,7 +18,7 @@ class Link(Component):
     """Anything that a hazard accepts as its ``association``."""
 
     marker: str
-    prior_names = ("coef",)
+    prior_names: ClassVar[tuple[str, ...]] = ("coef",)
 
 
 class SharedEffects(Link):
@@ -110,8 +110,7 @@ class Area(Association):
     def check(self) -> None:
         if self.window is not None:
             require_positive("window", self.window)
-        if not isinstance(self.average, bool):
-            raise SpecError(f"average must be True or False, not {self.average!r}.")
+        require_flag("average", self.average)
 
     def features(self, curve: Curve, time: np.ndarray) -> np.ndarray:
         start = np.maximum(time - (self.window or np.inf), 0)

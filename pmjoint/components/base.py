@@ -163,6 +163,11 @@ def require_positive(what: str, value: Any, *, zero: bool = False) -> None:
         raise SpecError(f"{what} must be a number above 0{', or 0' * zero}, not {value!r}.")
 
 
+def require_flag(what: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise SpecError(f"{what} must be True or False, not {value!r}.")
+
+
 def require_kind(what: str, value: Any, kind: type, example: str) -> None:
     if not isinstance(value, kind):
         hint = " Add () to make one." if isinstance(value, type) and issubclass(value, kind) else ""

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 from scipy.interpolate import BSpline
 
-from pmjoint.components.base import choose, distinct_times, require_count, short
+from pmjoint.components.base import choose, distinct_times, require_count, require_flag, short
 from pmjoint.components.priors import Component
 from pmjoint.components.splines import difference_penalty
 from pmjoint.errors import SpecError
@@ -27,7 +27,7 @@ class Baseline(Component):
 
     singular: ClassVar[bool] = False
     """Whether the hazard behaves like a power of time near zero, and needs nodes to match."""
-    prior_names = ("baseline", "level")
+    prior_names: ClassVar[tuple[str, ...]] = ("baseline", "level")
 
     def resolve(self, event_times: np.ndarray, start: float, end: float) -> Self:
         """A copy with whatever depends on the cause's event times or the follow-up fixed."""
@@ -127,8 +127,8 @@ class Piecewise(Baseline):
 
     Cuts are ``cuts``, or else quantiles of the cause's event times: equally spaced ones, or with
     ``rule="bisection"`` those of repeated halving, so that more pieces only ever add cuts. A piece
-    that would hold no event is merged. By default the log rates are Normal(level, 2.5); with ``smooth=True`` they
-    follow a random walk whose step size is estimated.
+    that would hold no event is merged. By default the log rates are Normal(level, 2.5); with
+    ``smooth=True`` they follow a random walk whose step size is estimated.
 
     Priors: ``"level"`` and ``"smoothing"``, or independent ones through ``"rate"`` or ``"log_rate"``.
     """
@@ -141,6 +141,7 @@ class Piecewise(Baseline):
 
     def check(self) -> None:
         choose("rule", self.rule, ["quantile", "bisection"])
+        require_flag("smooth", self.smooth)
         if (self.n is None) == (self.cuts is None):
             raise SpecError("Give Piecewise either a number of pieces or cuts=[...].")
         if self.cuts is None:
@@ -178,7 +179,7 @@ class Piecewise(Baseline):
         return sparse.csr_array(layout, shape=(len(time), len(self.breaks()) + 1))
 
     def penalty(self) -> np.ndarray | None:
-        return difference_penalty(self.size(), 1) if self.smooth else None
+        return difference_penalty(self.size(), 1) if self.smooth and self.cuts else None
 
     def names(self) -> list[str]:
         edges = short([0, *self.breaks(), np.inf])

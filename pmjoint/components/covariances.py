@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from pmjoint.components.base import require_positive
+from pmjoint.components.base import require_flag, require_positive
 from pmjoint.components.priors import Component
 
 
@@ -11,6 +11,10 @@ class Covariance(Component):
     """Base of the covariances. With ``by_marker=True`` different markers' effects are independent."""
 
     by_marker: bool = dataclasses.field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_flag("by_marker", self.by_marker)
 
 
 class LKJ(Covariance):

@@ -39,8 +39,8 @@ class Prior(Part):
 
     def check(self) -> None:
         choose("distribution for a Prior", self.distribution, REAL + POSITIVE + BOUNDED)
-        signature = inspect.signature(getattr(pm, self.distribution).dist).parameters
-        valid = [p.name for p in signature.values() if p.kind == p.POSITIONAL_OR_KEYWORD]
+        named = inspect.signature(getattr(pm, self.distribution).dist).parameters.values()
+        valid = [p.name for p in named if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         for name, value in self.parameters.items():
             choose(f"parameter of {self.distribution}", name, valid)
             if not isinstance(value, int | float) or not np.isfinite(value):

@@ -1,9 +1,12 @@
 """Spline bases and penalties that several components share."""
 
+from functools import lru_cache
+
 import numpy as np
 from scipy.interpolate import CubicSpline, PPoly
 
 
+@lru_cache(maxsize=64)
 def natural_cardinal(knots: tuple[float, ...]) -> PPoly:
     """Natural cubic splines that are 1 at one knot and 0 at the others, and linear outside."""
     inner = CubicSpline(knots, np.eye(len(knots)), bc_type="natural")

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from pmjoint.components.base import choose, distinct_times, require_count, short
+from pmjoint.components.base import choose, distinct_times, require_count, require_flag, short
 from pmjoint.components.priors import Component
 from pmjoint.components.splines import natural_cardinal
 from pmjoint.data import check_formula
@@ -128,6 +128,9 @@ class Intercept(_Powers):
         if self.by:
             raise SpecError("Intercept has no time terms for by=. Use the marker's covariates.")
 
+    def valid_priors(self) -> tuple[str, ...]:
+        return ()
+
     def highest(self) -> int:
         return 0
 
@@ -167,15 +170,19 @@ class PenalizedSpline(_Powers):
     degree: int = 1
     variance: Literal["shared", "per_knot", "correlated"] = "shared"
     population: bool = False
-    prior_names = ("coef", "smoothing", "smoothing_variance", "population_smoothing")
 
     def check(self) -> None:
         require_count("degree", self.degree, 1, MAX_DEGREE)
         choose("variance", self.variance, ["shared", "per_knot", "correlated"])
+        require_flag("population", self.population)
         if isinstance(self.knots, tuple):
             self.normalise("knots", distinct_times("knots", self.knots, MAX_KNOTS))
         count = len(self.knots) if isinstance(self.knots, tuple) else self.knots
         require_count("The number of knots", count, 1, MAX_KNOTS)
+
+    def valid_priors(self) -> tuple[str, ...]:
+        own = ("smoothing", "smoothing_variance") * (self.variance != "correlated")
+        return ("coef", *own, *("population_smoothing",) * self.population)
 
     def resolve(self, times: np.ndarray) -> Self:
         if not isinstance(self.knots, int):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
+from pmjoint.components.baselines import Piecewise
 from pmjoint.components.priors import Prior, key_name, normal, pick
 from pmjoint.data import some
 from pmjoint.data.rank import rank_problems
@@ -37,11 +38,7 @@ def baseline_block(design: Design, cause: int, cohort: Cohort) -> Block:
     crude = float(np.log(share.sum() / (cohort.exit - cohort.entry).sum()))
     level = Free("level", only_prior(priors, "level", normal(crude, LEVEL_SD)), 1.0, crude)
     given = _given(hazard, priors)
-    if any(given) and (clash := {"level", "smoothing"} & set(priors)) and _is_local(hazard):
-        raise SpecError(
-            f"The baseline of {hazard.spec.cause!r} takes independent priors on its terms or a "
-            f"prior on {some(sorted(clash))}, not both."
-        )
+    _refuse_unused(hazard, priors, given)
     basis = baseline.dense_basis(cohort.exit[share > 0])
     if _is_local(hazard):
         free, mixing = _local(hazard, basis, level, priors, any(given))
@@ -60,6 +57,20 @@ def baseline_block(design: Design, cause: int, cohort: Cohort) -> Block:
         free = [replace(f, label=f"{name}: {f.label}") for name in hazard.strata for f in free]
         mixing = linalg.block_diag(*[mixing] * len(hazard.strata))
     return Block(f"{hazard.slug}_baseline", design.at(hazard, "baseline"), free, mixing)
+
+
+def _refuse_unused(hazard: HazardDesign, priors: Mapping[str, Any], given: list[Any]) -> None:
+    baseline, whose = hazard.spec.baseline, f"The baseline of {hazard.spec.cause!r}"
+    displaced = any(given) if _is_local(hazard) else given[0] is not None
+    if displaced and (clash := {"level", "smoothing"} & set(priors)):
+        raise SpecError(
+            f"{whose} takes independent priors on its terms or a prior on {some(sorted(clash))}, "
+            "not both."
+        )
+    if "smoothing" in priors and baseline.penalty() is None:
+        raise SpecError(f"{whose} has nothing to smooth, so it takes no prior on 'smoothing'.")
+    if displaced and isinstance(baseline, Piecewise) and baseline.penalty() is not None:
+        raise SpecError(f"{whose} takes independent priors on its rates or smooth=True, not both.")
 
 
 def _is_local(hazard: HazardDesign) -> bool:

@@ -155,7 +155,9 @@ class HazardDesign:
 
     @cached_property
     def interactions(self) -> list[str]:
-        return [str(link.by) for link in self.spec.links if getattr(link, "by", "")]
+        return [
+            str(link.by) for link in self.spec.links if isinstance(link, Association) and link.by
+        ]
 
     @cached_property
     def breaks(self) -> np.ndarray:

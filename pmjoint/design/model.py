@@ -100,7 +100,7 @@ class Design:
     def slices(self) -> dict[str, np.ndarray]:
         """The positions of each block. ``sigma`` is a log, ``baseline`` holds the coefficients of
         the log hazard, and ``precision`` is Γ⁻¹ by rows."""
-        sizes = {}
+        sizes: dict[str, int] = {}
         for marker in self.markers:
             sizes |= {f"{marker.slug}_coef": len(marker.labels), f"{marker.slug}_sigma": 1}
         for hazard in self.hazards:

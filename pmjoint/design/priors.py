@@ -84,7 +84,7 @@ def _override(
 ) -> tuple[list[Free], np.ndarray]:
     """Put each of the user's priors on the coefficient itself. ``free = centring @ coefficients``."""
     free, rows = list(free), centring.copy()
-    starts = np.linalg.solve(centring, [item.start for item in free]) if free else []
+    starts = np.linalg.solve(centring, [item.start for item in free]) if free else np.empty(0)
     for j, prior in enumerate(given):
         if isinstance(prior, Shrinkage):
             scale = Scale(f"{name}_{type(prior).__name__.lower()}", prior)
@@ -100,6 +100,11 @@ def only_prior(priors: Mapping[str, Any], name: str, default: Prior) -> Prior:
     if isinstance(prior, Shrinkage):
         raise SpecError(f"{prior!r} is for coefficients and associations, not {name!r}.")
     return prior or default
+
+
+def _refuse_key(priors: Mapping[str, Any], key: str, reason: str) -> None:
+    if key in priors:
+        raise SpecError(f"The prior {key!r} would have no effect: {reason}.")
 
 
 def marker_block(design: Design, marker: MarkerDesign, cohort: Cohort, visits: Visits) -> Block:
@@ -128,16 +133,20 @@ def marker_block(design: Design, marker: MarkerDesign, cohort: Cohort, visits: V
     free[0] = Free("mean level", normal(marker.centre, WEAK * spread), spread, marker.centre)
     priors = {**marker.spec.trajectory.priors, **marker.spec.priors}
     given = pick(marker.spec.priors, "coef", labels)
-    timed = np.flatnonzero(marker.column_of > 0)
+    timed = np.flatnonzero(marker.column_of > 0).tolist()
     for j, prior in zip(
         timed, pick(marker.spec.trajectory.priors, "coef", np.array(labels)[timed]), strict=True
     ):
         given[j] = marker.spec.priors.get(f"coef[{labels[j]}]", prior or given[j])
-    for j in np.flatnonzero(marker.column_of >= marker.n_plain):
+    for j in np.flatnonzero(marker.column_of >= marker.n_plain).tolist():
         prior = only_prior(priors, "population_smoothing", smoothing_prior(2 * WEAK * units[j]))
         free[j] = Free(labels[j], Scale(f"{marker.slug}_population_smoothing", prior), 1.0)
+        _refuse_key(priors, f"coef[{labels[j]}]", "it is penalised. Use 'population_smoothing'")
         given[j] = None
     if isinstance(given[0], Shrinkage):
+        _refuse_key(marker.spec.priors, f"coef[{labels[0]}]", "an intercept is never shrunken")
+        if len(plain) == 0:
+            _refuse_key(marker.spec.priors, "coef", "an intercept is never shrunken")
         given[0] = None
     name = f"{marker.slug}_coef"
     return Block(name, design.at(marker, "coef"), *_override(name, free, centring, labels, given))
@@ -200,6 +209,8 @@ def hazard_block(design: Design, hazard: HazardDesign, cohort: Cohort) -> Block:
     ]
     given = pick(hazard.spec.priors, "coef", hazard.labels)
     given += pick(hazard.spec.priors, "association", hazard.association_labels)
+    if all("coef" in link.priors for link in hazard.spec.links):
+        _refuse_key(hazard.spec.priors, "association", "every association has its own 'coef'")
     centring = np.eye(len(given))
     for link, reference in zip(hazard.links, hazard.references, strict=True):
         at = n_coef + link.terms
@@ -213,8 +224,12 @@ def hazard_block(design: Design, hazard: HazardDesign, cohort: Cohort) -> Block:
             continue
         own, centring[np.ix_(at, at)] = _curve_free(hazard, link, units, cohort, given[at[0]])
         free += own
-        if link.link.varying:
-            given[at[0] : at[0] + link.link.n_knots()] = [None] * link.link.n_knots()
+        # A varying coefficient's prior is on its average, which is the first coordinate.
+        for j, label in zip(at[: link.link.n_knots()], link.labels, strict=False):
+            reason = "a varying coefficient takes one prior, on its average over time"
+            _refuse_key(hazard.spec.priors, f"association[{label}]", reason)
+            _refuse_key(link.link.priors, f"coef[{label}]", reason)
+            given[j] = given[j] if j == at[0] and isinstance(given[j], Shrinkage) else None
         # A main effect's prior refers to the reference marker value, not to a marker of zero.
         for j, name in zip(at[::-1], design.codings[str(link.link.by)].names[::-1], strict=False):
             if name in hazard.labels:
@@ -228,6 +243,8 @@ def hazard_block(design: Design, hazard: HazardDesign, cohort: Cohort) -> Block:
 
 def _shared_free(link: LinkDesign, units: np.ndarray, given: list[Any]) -> list[Free]:
     star = pick(link.link.priors, "star", link.labels)
+    if any(own and isinstance(prior, Shrinkage) for own, prior in zip(star, given, strict=True)):
+        raise SpecError(f"{link.link!r} takes shrinkage or a prior on α*, not both.")
     if any(isinstance(prior, Prior) for prior in given):
         if any(star):
             raise SpecError(f"{link.link!r} takes priors on α or on α*, not on both.")
