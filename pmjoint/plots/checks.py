@@ -36,7 +36,7 @@ def marker_check(check: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         label = f"{100 * quantile:g}th percentile"
         ax.plot(one["time"], one["observed"], linestyle="none", label=label, **style.symbol(index))
     ax.set(xlabel=style.time_label(check.time_unit), ylabel=style.plain(check.marker))
-    style.legend(ax, above=True)
+    style.legend(ax, below=True)
     return ax
 
 

@@ -46,7 +46,7 @@ def forest(
         require_positive(f"per[{term!r}]", per.get(term, 1))
 
     causes = fit.design.spec.causes
-    ax = style.panel(ax, (7.0, 1.1 + len(terms) * (0.14 + 0.19 * len(causes))))
+    ax = style.panel(ax, (7.0, 1.4 + len(terms) * (0.14 + 0.19 * len(causes))))
     ax.axvline(1, color=style.GREY, linewidth=0.8)
     for k, cause in enumerate(causes):
         if not (own := {t: draws[t, k] * per.get(t, 1) for t in terms if (t, k) in draws}):
@@ -61,7 +61,7 @@ def forest(
     style.label_rows(ax, [f"{t}, per {per[t]:g}" if t in per else t for t in terms])
     style.ratio_axis(ax)
     ax.set_xlabel(f"Hazard ratio ({100 * prob:g}% HDI)")
-    style.legend(ax, above=True)
+    style.legend(ax, below=True)
     return ax
 
 
@@ -109,7 +109,7 @@ def cause_probabilities(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         ax.set_xticks(edges[1:] - 0.5, map(style.plain, table.index), rotation=90, size="x-small")
     ax.set(xlim=edges[[0, -1]], ylim=(0, 1), ylabel="Posterior probability")
     ax.set_xlabel("Subjects with an unknown cause")
-    style.legend(ax, above=True)
+    style.legend(ax, loc="upper left", bbox_to_anchor=(1, 1))
     return ax
 
 
@@ -133,5 +133,5 @@ def delta_waic(
         ax.plot(delta, rows, linestyle="none", label=score.capitalize(), **style.symbol(index))
     style.label_rows(ax, fits)
     ax.set_xlabel("ΔWAIC ± 2 SE (higher is better)")
-    style.legend(ax, above=True)
+    style.legend(ax, below=True)
     return ax

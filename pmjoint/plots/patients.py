@@ -81,6 +81,8 @@ def prediction_updates(
         future.set_title(f"Risk if event-free at {landmark:g}", loc="left", size="medium")
         for ax in history, future:
             ax.axvline(landmark, color=style.GREY, linewidth=0.8, linestyle=":")
+    if len(past) == 1 == len(landmarks):
+        history.set_xticks(past)
     top = min(max(ax.get_ylim()[1] for ax in axes[:, 1]), 1)
     for ax in axes[:, 1]:
         ax.set_ylim(0, top)

@@ -66,9 +66,14 @@ def band(ax: Axes, x: Any, table: Any, index: int, label: str | None = None) -> 
     ax.plot(x, table["mean"], label=label, **line(index))
 
 
-def legend(ax: Axes, above: bool = False, **options: Any) -> None:
-    if above:
-        options |= {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": 3, "borderaxespad": 0}
+def legend(ax: Axes, below: bool = False, **options: Any) -> None:
+    if below:  # under the x label, which leaves the top free for the user's title
+        options |= {
+            "loc": "upper center",
+            "bbox_to_anchor": (0.5, 0),
+            "ncols": 3,
+            "borderaxespad": 4,
+        }
     ax.legend(frameon=False, fontsize="small", **options)
 
 
