@@ -33,7 +33,9 @@ def time_pmjoint(workload: str, seed: int) -> dict:
     spec, data = WORKLOADS[workload](seed)
     build_model, sample = pj.build_model, pj.sample  # imports, like R's library(), are not timed
     start = time.process_time()
-    fit = sample(build_model(spec, data), cores=1, random_seed=seed, progressbar=False, log_likelihood=False)
+    fit = sample(
+        build_model(spec, data), cores=1, random_seed=seed, progressbar=False, log_likelihood=False
+    )
     fitted = time.process_time()
     fit = pj.add_log_likelihood(fit, random_seed=seed)
     scored = time.process_time()
@@ -47,7 +49,8 @@ def time_pmjoint(workload: str, seed: int) -> dict:
         "ess": attrs["min_ess_bulk"],
         "r_hat": attrs["max_r_hat"],
         **{name: attrs[name] for name in ("divergences", "effects", "runs")},
-        "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6),
+        "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        / (1e9 if sys.platform == "darwin" else 1e6),
     }
 
 
@@ -58,7 +61,16 @@ def time_textbook(workload: str, seed: int) -> dict:
     from benchmarks.textbook import POPULATION, textbook_model
 
     model = textbook_model(WORKLOADS[workload](seed)[1])
-    fit = pm.sample(1000, tune=400, chains=1, cores=1, model=model, random_seed=seed, quiet=True, var_names=POPULATION)
+    fit = pm.sample(
+        1000,
+        tune=400,
+        chains=1,
+        cores=1,
+        model=model,
+        random_seed=seed,
+        quiet=True,
+        var_names=POPULATION,
+    )
     ess = min(float(values.min()) for values in az.ess(fit, var_names=POPULATION).values())
     return {"sampling": fit.posterior.attrs["sampling_time"], "ess": ess}
 
@@ -66,14 +78,28 @@ def time_textbook(workload: str, seed: int) -> dict:
 def in_new_process(job: str, workload: str, seed: int, cold: bool = False) -> dict:
     with tempfile.TemporaryDirectory() as empty:
         caches = {"NUMBA_CACHE_DIR": empty, "PYTENSOR_FLAGS": f"base_compiledir={empty}"}
-        command = [sys.executable, "-m", "benchmarks.fits", workload, "--job", job, "--seed", str(seed)]
+        command = [
+            sys.executable,
+            "-m",
+            "benchmarks.fits",
+            workload,
+            "--job",
+            job,
+            "--seed",
+            str(seed),
+        ]
         env = os.environ | (caches if cold else {})
-        output = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
+        output = subprocess.run(
+            command, env=env, stdout=subprocess.PIPE, text=True, check=True
+        ).stdout
     return json.loads(output.splitlines()[-1])
 
 
 def show(name: str, result: dict) -> None:
-    cells = (f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in result.items())
+    cells = (
+        f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}"
+        for key, value in result.items()
+    )
     print(f"  {name:<13}", ", ".join(cells), flush=True)
 
 

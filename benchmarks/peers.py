@@ -1,6 +1,7 @@
 """Run R's JMbayes2 and FastJM, where they are installed, on the same data as pmjoint."""
 
 import json
+import os
 import shutil
 import subprocess
 import tempfile
@@ -16,7 +17,9 @@ from pmjoint.data import Coding
 
 def installed(package: str) -> bool:
     check = ["Rscript", "-e", f"library({package})"]
-    return bool(shutil.which("Rscript")) and not subprocess.run(check, capture_output=True).returncode
+    return (
+        bool(shutil.which("Rscript")) and not subprocess.run(check, capture_output=True).returncode
+    )
 
 
 def run_peer(job: str, spec: pj.JointSpec, data: pj.JointData) -> dict[str, float]:
@@ -24,7 +27,9 @@ def run_peer(job: str, spec: pj.JointSpec, data: pj.JointData) -> dict[str, floa
     columns = [Coding.columns_of(formula) for formula in formulas]
     subjects = data.subject_covariates(dict.fromkeys(sum(columns, ())))
     subjects = subjects.assign(id=np.arange(data.n_subjects) + 1)
-    visits = subjects.iloc[data.visit_subject].assign(time=data.visit_time, y=data.marker(marker.name))
+    visits = subjects.iloc[data.visit_subject].assign(
+        time=data.visit_time, y=data.marker(marker.name)
+    )
     cause = data.possible(spec.causes) @ (1 + np.arange(len(spec.causes)))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -32,7 +37,11 @@ def run_peer(job: str, spec: pj.JointSpec, data: pj.JointData) -> dict[str, floa
         subjects.assign(exit=data.exit, cause=cause).to_csv(folder / "subjects.csv", index=False)
         script = Path(__file__).with_suffix(".R")
         command = ["Rscript", str(script), job, name, *(" + ".join(names) for names in columns)]
-        output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+        # Idle BLAS threads would be billed to the peer.
+        env = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+        output = subprocess.run(
+            command, env=env, stdout=subprocess.PIPE, text=True, check=True
+        ).stdout
         result = json.loads(output.splitlines()[-1])
         if chains := [pd.read_csv(path).to_numpy() for path in sorted(folder.glob("chain*.csv"))]:
             draws = np.moveaxis(np.array(chains), 2, 0)

@@ -64,12 +64,14 @@ print(
 )
 
 figure, (left, right_axes) = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
-pj.plots.hazard_ratios(joint, ax=left)
+pj.plots.forest(joint, per={"age": 10, "log_bili: year": 0.1}, ax=left)
 order = chances["transplant"].rank(method="first")
 for cause, colour in ("transplant", "C0"), ("death", "C1"):
     mine = truth == cause
     right_axes.plot(order[mine], chances["transplant"][mine], "o", color=colour, label=cause)
-right_axes.set(xlabel="Subjects whose cause was hidden, in order", ylabel="Probability of transplant")
+right_axes.set(
+    xlabel="Subjects whose cause was hidden, in order", ylabel="Probability of transplant"
+)
 right_axes.legend(title="True cause", frameon=False)
 figure.savefig(folder / "pbc_unknown_causes.png", dpi=150)
 print(f"Saved {folder / 'pbc_unknown_causes.png'}")

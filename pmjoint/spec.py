@@ -14,7 +14,7 @@ from pmjoint.components.families import Family, Normal
 from pmjoint.components.priors import Component
 from pmjoint.components.trajectories import Curve, Trajectory
 from pmjoint.data import check_formula, label_key, label_of
-from pmjoint.describe import Description, describe_spec
+from pmjoint.description import Description, describe_spec
 from pmjoint.errors import SpecError
 
 MAX_CAUSES = 20

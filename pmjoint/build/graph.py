@@ -39,17 +39,24 @@ def _run_steps(slots: Any, size: int, steps: np.ndarray, pool: np.ndarray) -> An
     kinds = 2 * stage[steps[:, pg.SOURCE]] + steps[:, pg.EXPONENTIATE]
     for kind in np.unique(kinds):
         target, source, data, _ = steps[kinds == kind].T
-        slots = slots[target].inc(pool[data] * (pt.exp(slots[source]) if kind % 2 else slots[source]))
+        slots = slots[target].inc(
+            pool[data] * (pt.exp(slots[source]) if kind % 2 else slots[source])
+        )
     return slots
 
 
 def log_likelihood(program: pg.Program, parameters: Any, effects: Any, offsets: Any) -> Any:
     """The same number as ``kernel.evaluate``, for sampled effects."""
-    n_shared, q, n_state = (int(program.integers[i]) for i in (pg.N_SHARED, pg.N_EFFECTS, pg.N_STATE))
+    n_shared, q, n_state = (
+        int(program.integers[i]) for i in (pg.N_SHARED, pg.N_EFFECTS, pg.N_STATE)
+    )
     steps, terms = _table(program, pg.STEPS, 4), _table(program, pg.TERMS, pg.EVENT + 1)
     blocks, pairs = _table(program, pg.BLOCKS, pg.SIZE + 1), _table(program, pg.PAIRS, 3)
     columns, effect_of = (_table(program, which, 1)[:, 0] for which in (pg.COLUMNS, pg.EFFECT_OF))
-    units, pool = _table(program, pg.UNITS, WIDTH), program.reals[: program.integers[pg.N_POOL] * WIDTH].reshape(-1, WIDTH)
+    units, pool = (
+        _table(program, pg.UNITS, WIDTH),
+        program.reals[: program.integers[pg.N_POOL] * WIDTH].reshape(-1, WIDTH),
+    )
     if q and blocks[:, pg.N_NODES].any():
         raise SpecError(
             'This backend needs build_model(..., effects="sampled"), and under delayed entry also '
@@ -67,12 +74,16 @@ def log_likelihood(program: pg.Program, parameters: Any, effects: Any, offsets: 
         return at(n_shared + first + np.arange(count), everyone[:, None])
 
     n_first = blocks[0, pg.STEP_END]
-    shared = pt.zeros(n_shared)[pg.ONE : pg.PARAMETERS + parameters.shape[0]].set(pt.concatenate([[1.0], parameters]))
+    shared = pt.zeros(n_shared)[pg.ONE : pg.PARAMETERS + parameters.shape[0]].set(
+        pt.concatenate([[1.0], parameters])
+    )
     shared = _run_steps(pt.tile(shared[:, None], (1, WIDTH)), n_shared, steps[:n_first], pool)
     slots = pt.concatenate([shared, pt.zeros((int(sizes.sum()), WIDTH))])
     if not isinstance(offsets, pt.TensorConstant):
         first = at(n_shared + pg.STATE + 2 * n_state, everyone)
-        slots = slots[first[:, None] + pt.arange(offsets.shape[1])].set(offsets[units].swapaxes(1, 2))
+        slots = slots[first[:, None] + pt.arange(offsets.shape[1])].set(
+            offsets[units].swapaxes(1, 2)
+        )
     own, block = steps[n_first:].copy(), np.repeat(everyone, np.diff(blocks[:, pg.STEP_END]))
     own[:, :2] = at(own[:, :2], block[:, None])
     slots = _run_steps(slots, n_shared + sizes.sum(), own, pool)
@@ -87,19 +98,29 @@ def log_likelihood(program: pg.Program, parameters: Any, effects: Any, offsets: 
         slope = linear - (entries * state[..., pairs[:, 1]]) @ np.eye(n_state)[pairs[:, 0]]
         cells = (placing[pairs[:, 0], :, None] * placing[pairs[:, 1], None]).reshape(len(pairs), -1)
         factor = parameters[-q * q :].reshape((q, q))
-        lower = pt.linalg.cholesky((entries @ cells).reshape((len(units), WIDTH, q, q)) + factor.T @ factor)
+        lower = pt.linalg.cholesky(
+            (entries @ cells).reshape((len(units), WIDTH, q, q)) + factor.T @ factor
+        )
         centre = pt.linalg.solve_triangular(lower, slope @ placing, lower=True, b_ndim=1)
         noise = effects[units]
         density += ((slope + linear) * state).sum(-1) / 2 + (centre**2 - noise**2).sum(-1) / 2
-        density += pt.log(pt.diagonal(factor) / pt.diagonal(lower, axis1=2, axis2=3)).sum(-1) - q * np.log(2 * np.pi) / 2
-        state += pt.linalg.solve_triangular(lower.mT, centre + noise, lower=False, b_ndim=1) @ placing.T
+        density += (
+            pt.log(pt.diagonal(factor) / pt.diagonal(lower, axis1=2, axis2=3)).sum(-1)
+            - q * np.log(2 * np.pi) / 2
+        )
+        state += (
+            pt.linalg.solve_triangular(lower.mT, centre + noise, lower=False, b_ndim=1) @ placing.T
+        )
 
     block = np.repeat(everyone, np.diff(blocks[:, pg.TERM_END]))
     eta = slots[at(terms[:, pg.BASE], block)] + slots[at(terms[:, pg.OFFSET], block)]
     for c in range(terms[:, pg.N_COLUMNS].max()):
         has = c < terms[:, pg.N_COLUMNS]
         loading = slots[np.where(has, at(terms[:, pg.LOADINGS] + c, block), pg.ZERO)]
-        eta += loading * state.swapaxes(1, 2)[block, columns[np.where(has, terms[:, pg.FIRST_COLUMN] + c, 0)]]
+        eta += (
+            loading
+            * state.swapaxes(1, 2)[block, columns[np.where(has, terms[:, pg.FIRST_COLUMN] + c, 0)]]
+        )
     total, event = (slots[at(terms[:, field], block)] for field in (pg.TOTAL, pg.EVENT))
     is_site = (terms[:, pg.KIND] == pg.SITE)[:, None]
     hazard = pt.exp(eta * ~is_site) * ~is_site

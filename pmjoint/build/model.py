@@ -15,7 +15,7 @@ from pmjoint.build.pool import datum
 from pmjoint.build.setup import Setup, prepare
 from pmjoint.components.base import choose
 from pmjoint.data import JointData
-from pmjoint.describe import Description, describe_spec
+from pmjoint.description import Description, describe_spec
 from pmjoint.design.record import RECORD, cohort_arrays, encode
 from pmjoint.errors import FitError, SpecError
 from pmjoint.numerics.likelihood import NONE, Likelihood

@@ -43,8 +43,10 @@ class Coding:
         return tuple(dict.fromkeys(part.column for part in parts if part.column is not None))
 
     @classmethod
-    def learn(cls, formula: str | Sequence[str], frame: pd.DataFrame) -> "Coding":
-        """Learn levels, knots and centres from ``frame``; refuse constant or collinear terms."""
+    def learn(
+        cls, formula: str | Sequence[str], frame: pd.DataFrame, estimable: bool = True
+    ) -> "Coding":
+        """Learn levels, knots and centres; if ``estimable``, refuse constant or collinear terms."""
         formula = check_formula(formula)
         factors = _factors(formula)
         if factors and not len(frame):
@@ -59,7 +61,7 @@ class Coding:
         evaluator.problems.check()
         coding = cls(formula, levels, evaluator.states)
         names = coding.names
-        Problems(rank_problems(coding.apply(frame), names)).check()
+        Problems(rank_problems(coding.apply(frame), names) if estimable else []).check()
         return coding
 
     @property

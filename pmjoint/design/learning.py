@@ -25,7 +25,9 @@ def uncentred(spec: JointSpec, data: Histories, span: tuple[float, float]) -> De
     strata = [hazard.strata for hazard in spec.hazards if hazard.strata]
     columns = [column for text in formulas(spec) for column in Coding.columns_of(text)]
     frame = data.subject_covariates(dict.fromkeys([*columns, *strata]))
-    codings = {text: Coding.learn(text, frame) for text in formulas(spec)}
+    codings = {
+        text: Coding.learn(text, frame, isinstance(data, JointData)) for text in formulas(spec)
+    }
     return Design(
         spec,
         data.layout,

@@ -72,7 +72,8 @@ class SubjectHazard(NamedTuple):
         offsets: np.ndarray | None = None,
     ) -> list[Self]:
         """For each cause, the hazard whose log is the mean over the draws; there may be just one."""
-        constants, weights = [0.0] * len(design.hazards), [0.0] * len(design.hazards)
+        constants: list[Any] = [0.0] * len(design.hazards)
+        weights = constants.copy()
         for rows in np.array_split(
             np.arange(len(parameters)), -(-len(parameters) // _DRAWS_AT_ONCE)
         ):
@@ -89,40 +90,36 @@ class SubjectHazard(NamedTuple):
         return [cls(hazard, cohort, *rest) for hazard, *rest in parts]
 
     def log_hazard(self, subjects: np.ndarray, time: np.ndarray) -> np.ndarray:
-        """``time`` has one value for each of ``subjects``, or one for all."""
+        """``time`` is (..., subject), or (..., 1) for times that all of ``subjects`` share."""
         hazard = self.hazard
         if hazard.strata or hazard.interactions:
-            time = np.broadcast_to(time, subjects.shape)
-        baseline = hazard.baseline(time, hazard.stratum(self.cohort)[subjects]) @ self.baseline
-        features = hazard.features(time, hazard.modifiers(self.cohort, subjects))
-        return (
-            baseline
-            + self.constant[subjects]
-            + np.einsum("...j,...j->...", features, self.weights[subjects])
-        )
+            time = np.broadcast_to(time, (*time.shape[:-1], len(subjects)))
+        owner = np.broadcast_to(subjects[: time.shape[-1]], time.shape).ravel()
+        baseline = hazard.baseline(time.ravel(), hazard.stratum(self.cohort)[owner]) @ self.baseline
+        features = hazard.features(time.ravel(), hazard.modifiers(self.cohort, owner))
+        features = features.reshape(*time.shape, features.shape[1])
+        linked = np.einsum("...j,...j->...", features, self.weights[subjects])
+        return baseline.reshape(time.shape) + self.constant[subjects] + linked
 
     def integral(
-        self, grid: Grid, interval: int, subjects: np.ndarray, start: np.ndarray, stop: np.ndarray
+        self, grid: Grid, interval: Any, subjects: np.ndarray, start: np.ndarray, stop: np.ndarray
     ) -> np.ndarray:
-        """The cumulative hazard over the part of each (start, stop] that is in one interval."""
-        low, high = grid.edges[interval : interval + 2]
-        start, stop, result = (
-            np.clip(start, low, high),
-            np.clip(stop, low, high),
-            np.zeros(len(subjects)),
-        )
-        whole = (start == low) & (stop == high)
-        for rows, first, last in (
-            (whole, np.array([low]), np.array([high])),
-            (part := ~whole & (stop > start), start[part], stop[part]),
-        ):
+        """The cumulative hazard over the part of each (start, stop] that is in an interval.
+
+        ``interval`` is one for all, or one for each subject.
+        """
+        low, high = grid.edges[interval], grid.edges[interval + 1]
+        start, stop = np.clip(start, low, high), np.clip(stop, low, high)
+        result, count = np.zeros(len(subjects)), np.max(grid.counts[interval], initial=1)[None]
+        whole = (start == low) & (stop == high) & (np.ndim(interval) == 0)
+        part = ~whole & (stop > start)
+        for rows, ends in (whole, np.s_[:1]), (part, np.s_[:]):
             if rows.any():
-                _, times, weights = grid.nodes(first[None], last[None], grid.counts[[interval]])
+                _, times, weights = grid.nodes(
+                    start[rows][None, ends], stop[rows][None, ends], count
+                )
                 with np.errstate(over="ignore"):
-                    result[rows] = sum(
-                        weight * np.exp(self.log_hazard(subjects[rows], time))
-                        for time, weight in zip(times, weights, strict=True)
-                    )
+                    result[rows] = (weights * np.exp(self.log_hazard(subjects[rows], times))).sum(0)
         return result
 
     def cumulative(self, grid: Grid, start: np.ndarray, stop: np.ndarray) -> np.ndarray:

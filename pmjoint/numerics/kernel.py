@@ -33,7 +33,7 @@ def _sum_terms(
     """Add every term's value at every node to ``node``, keeping what the gradient will need."""
     terms, columns, nodes = tables.terms, tables.columns, tables.nodes
     start, first = tables.blocks[block, pg.TERM_END], tables.blocks[block + 1, pg.FIRST_NODE]
-    count = np.int64(tables.blocks[block + 1, pg.N_NODES])
+    count: Any = np.int64(tables.blocks[block + 1, pg.N_NODES])
     q = nodes.shape[1] - 1 if count else 0
     for t in range(start, tables.blocks[block + 1, pg.TERM_END]):
         centre = bk.predictor(terms, t, columns, slot, vector[_STATE])
@@ -74,7 +74,7 @@ def _reverse_terms(
     """Pass the nodes' weights back to the slots, the state and the root."""
     terms, columns, nodes = tables.terms, tables.columns, tables.nodes
     start, first = tables.blocks[block, pg.TERM_END], tables.blocks[block + 1, pg.FIRST_NODE]
-    count = np.int64(tables.blocks[block + 1, pg.N_NODES])
+    count: Any = np.int64(tables.blocks[block + 1, pg.N_NODES])
     q = nodes.shape[1] - 1 if count else 0
     for t in range(start, tables.blocks[block + 1, pg.TERM_END]):
         hazard = terms[t, pg.KIND] == pg.HAZARD

@@ -1,6 +1,6 @@
 """Call the kernel from Python, and find how finely a likelihood must be integrated."""
 
-import itertools
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from pmjoint.numerics import kernel
 from pmjoint.numerics.program import Program
 from pmjoint.numerics.quadrature import ORDERS, n_rules
 from pmjoint.numerics.sites import find_sites
-from pmjoint.numerics.translate import BARE, SAMPLED, Plan, site_columns, translate
+from pmjoint.numerics.translate import BARE, FAINT, SAMPLED, Plan, site_columns, translate
 from pmjoint.numerics.units import Units
 
 HAZARD_TOLERANCE = 1e-6
@@ -29,7 +29,7 @@ class Pointwise(NamedTuple):
 
 def _c(array: np.ndarray) -> np.ndarray:
     # One array layout, so one compiled version of the kernel.
-    return np.require(array, float, "CW")
+    return np.require(array, float, ["C", "W"])
 
 
 def pointwise(
@@ -118,6 +118,7 @@ class Likelihood(NamedTuple):
         at_risk = some.units._replace(middle=some.units.start, possible=some.units.possible & False)
         bare = some._replace(units=at_risk)
 
+        @cache
         def cumulative(order: int) -> np.ndarray:
             """(cause, point, unit); a cause is switched off by a hugely negative level."""
             program = bare.program(bare.plan((order,) * len(self.design.hazards), SAMPLED))
@@ -127,15 +128,14 @@ class Likelihood(NamedTuple):
                 for k in range(len(self.design.hazards))
             ])  # fmt: skip
 
-        chosen, coarse = np.zeros(len(self.design.hazards), int), cumulative(ORDERS[0])
-        for order, finer in itertools.pairwise(ORDERS):
-            fine = cumulative(finer)
+        chosen = np.zeros(len(self.design.hazards), int)
+        for order in ORDERS[:-1]:
+            coarse, fine = cumulative(order), cumulative(much_finer(order))
             error = np.abs(coarse - fine) / (np.abs(fine) + 1e-12)
-            # Half the tolerance, since the finer grid has an error of its own.
-            chosen[(chosen == 0) & (error.max(axis=(1, 2)) <= tolerance / 2)] = order
+            # A tenth of the tolerance leaves room for draws that are further out than these.
+            chosen[(chosen == 0) & (error.max(axis=(1, 2)) <= tolerance / 10)] = order
             if chosen.all():
                 break
-            coarse = fine
         return tuple(int(order or ORDERS[-1]) for order in chosen)
 
     def levels(
@@ -151,7 +151,8 @@ class Likelihood(NamedTuple):
             part = plan.take(open_units)._replace(levels=np.full(len(open_units), level))
             return self.take(open_units).values(part, points, column)
 
-        coarse = {BARE: values(BARE), 0: values(0)}
+        few = self.design.n_effects <= 3
+        coarse = {level: values(level) for level in [FAINT] * few + [BARE, 0]}
         for level in range(1, top + 1):
             fine, settled = values(level), np.zeros(len(open_units), bool)
             for candidate, estimate in coarse.items():
@@ -165,6 +166,11 @@ class Likelihood(NamedTuple):
             if not len(open_units):
                 break
         return plan._replace(levels=levels), errors
+
+
+def much_finer(order: int) -> int:
+    """An order to check that one against. The very next has the same nodes in short intervals."""
+    return next((finer for finer in ORDERS if finer >= 2 * order + 3), ORDERS[-1])
 
 
 def _alone(design: Design, cause: int, parameters: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ from pmjoint.design.variables import cholesky_factor
 from pmjoint.errors import FitError
 from pmjoint.numerics.likelihood import Likelihood, gradient
 from pmjoint.numerics.optimise import climb, covariance_root
+from pmjoint.numerics.program import Program
 from pmjoint.numerics.translate import BARE
 
 _ORDER = 4
@@ -51,6 +52,7 @@ class _Coordinates:
     likelihood: Likelihood
     blocks: list[Block]
     structure: EffectStructure
+    program: Program
 
     def __post_init__(self) -> None:
         design, cohort, structure = self.likelihood.design, self.likelihood.cohort, self.structure
@@ -69,6 +71,7 @@ class _Coordinates:
             entries.diagonal(), entries[rows, columns],
         ])  # fmt: skip
         self.diagonal = entries.diagonal()
+        self.shapes = [j for j, free in enumerate(self.free) if free.link == "shape"]
         logs = -np.log(structure.units / 2)[np.unique(structure.same_sd)]
         lower = 1 / structure.units[columns]
         means, sds = np.array([_gaussian(free) for free in self.free]).T
@@ -98,6 +101,8 @@ class _Coordinates:
 
     def density(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         parameters, standard = self.parameters(point), (point - self.mean) / self.sd
+        if (point[self.shapes] <= -1).any():  # a Weibull hazard that cannot be integrated
+            return -np.inf, np.zeros(len(point))
         value, change, *_ = gradient(self.program, parameters)
         with np.errstate(all="ignore"):
             change[self.diagonal] *= parameters[self.diagonal]
@@ -107,12 +112,12 @@ class _Coordinates:
 
 
 def pilot_fit(likelihood: Likelihood, blocks: list[Block], structure: EffectStructure) -> Pilot:
-    space = _Coordinates(likelihood, blocks, structure)
     orders = tuple(
         1 if hazard.is_constant and set(hazard.spec.baseline.links()) == {"rate"} else _ORDER
         for hazard in likelihood.design.hazards
     )
-    bare = space.program = likelihood.program(likelihood.plan(orders, BARE))
+    bare = likelihood.program(likelihood.plan(orders, BARE))
+    space = _Coordinates(likelihood, blocks, structure, bare)
     point, root = space.start, np.diag(space.scale)
     if not np.isfinite(space.density(point)[0]):
         raise FitError(
@@ -126,7 +131,7 @@ def pilot_fit(likelihood: Likelihood, blocks: list[Block], structure: EffectStru
         space.restandardise(point)
         root = covariance_root(space.density, point, root, 0.03)
         previous, point = point, climb(space.density, point, root, 60)
-        if np.abs(np.linalg.solve(root, point - previous)).max() < 1:
+        if np.abs(np.linalg.solve(root, point - previous)).max() < 3:
             break
 
     inverse = np.linalg.inv(root)

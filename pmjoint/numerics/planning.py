@@ -5,9 +5,9 @@ from typing import Literal
 import numpy as np
 
 from pmjoint.errors import SpecError
-from pmjoint.numerics.likelihood import Likelihood, pointwise
+from pmjoint.numerics.likelihood import Likelihood, much_finer, pointwise
 from pmjoint.numerics.program import Program, work
-from pmjoint.numerics.quadrature import ORDERS, n_rules
+from pmjoint.numerics.quadrature import n_rules
 from pmjoint.numerics.translate import SAMPLED, Plan
 
 Method = Literal["auto", "sampled", "integrated"]
@@ -84,7 +84,7 @@ def quadrature_bias(
         levels = np.where(
             plan.levels == SAMPLED, SAMPLED, np.where(higher < n_rules(q), higher, higher - 2)
         )
-    orders = tuple(ORDERS[min(ORDERS.index(order) + 1, len(ORDERS) - 1)] for order in plan.orders)
+    orders = tuple(map(much_finer, plan.orders))
     finer = likelihood.program(Plan(orders, levels, plan.sites))
     rng, offsets = np.random.default_rng(0), likelihood.unit_offsets(likelihood.offsets)
     changes = []

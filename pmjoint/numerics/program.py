@@ -197,7 +197,7 @@ class ProgramWriter:
         header = [n_shared, blocks[:, SLOT_END].max(), self.n_effects, len(self.effect_of)]
         header += [np.diff(blocks[:, TERM_END]).max(), max(1, blocks[:, N_NODES].max())]
         header += [blocks[0, STEP_END] + np.diff(blocks[:, STEP_END]).max(), len(pool)]
-        parts = [header, np.column_stack([starts, lengths]), *tables]
+        parts: list[Any] = [header, np.column_stack([starts, lengths]), *tables]
         integers = np.concatenate([np.ravel(p) for p in parts], dtype=np.uint32, casting="unsafe")
         reals = _aligned(pool.size + sum(rule.size for rule in rules))
         np.concatenate([pool.ravel(), *(rule.ravel() for rule in rules)], out=reals)

@@ -125,12 +125,12 @@ def n_rules(q: int) -> int:
 
 @cache
 def effect_rule(q: int, level: int) -> np.ndarray:
-    """Nodes for N(0, I) with their log weights: (node, q + 1). Higher levels are finer.
+    """Nodes for N(0, I) with their log weights: (node, q + 1). Levels from −1 up are ever finer.
 
     Up to three effects they are products of Gauss-Hermite rules. Beyond, they are quasi-random, in
     mirrored pairs and with exactly the right covariance.
     """
-    size = _sizes(q)[level] if q else 1
+    size = _sizes(q)[level] if level >= 0 and q else 2 if q <= 3 else _sizes(q)[0]
     if q <= 3:
         nodes, weights = special.roots_hermitenorm(size)
         index = np.indices((size,) * q).reshape(q, size**q).T

@@ -15,10 +15,10 @@ from pmjoint.numerics.lanes import WIDTH
 from pmjoint.numerics.quadrature import Grid, effect_rule, ragged, time_grid
 from pmjoint.numerics.units import Units
 
-SAMPLED = -2
+SAMPLED = -3
 """The level of a unit whose effects are given to the kernel."""
-BARE = -1
-"""The level of a unit integrated by the coarsest rule, with no site."""
+FAINT, BARE = -2, -1
+"""Levels with no site, for units whose outcome says little: a cheaper rule, and level 0's."""
 
 
 class Plan(NamedTuple):
@@ -68,11 +68,14 @@ def translate(
         (part.write_constant if hazard.is_constant else part.write_varying)(units.possible[..., k])
 
     levels = plan.levels[index].max(axis=1)
-    if plan.sites is not None and (sited := blocks[levels != BARE]).size:
+    if plan.sites is not None and (sited := blocks[~np.isin(levels, [FAINT, BARE])]).size:
         _write_sites(writer, sited, site_columns(design), plan.sites[index[sited]])
     used, rule_of = np.unique(levels, return_inverse=True)
     q = design.n_effects
-    rules = [np.empty((0, q + 1)) if u == SAMPLED else effect_rule(q, max(u, 0)) for u in used]
+    rules = [
+        np.empty((0, q + 1)) if u == SAMPLED else effect_rule(q, min(u + 1, 0) if u < 0 else u)
+        for u in used
+    ]
     return writer.finish(rules, rule_of)
 
 

@@ -170,8 +170,9 @@ def _difference(first: Fit, second: Fit, markers: bool) -> str:
         return f"their times are in {' and '.join(sorted(map(str, units)))}"
     causes = [[label_key(cause) for cause in fit.design.spec.causes] for fit in (first, second)]
     if sorted(causes[0]) != sorted(causes[1]):
-        return f"their causes are {some(first.design.spec.causes)}, and {some(second.design.spec.causes)}"
-    # A change of origin moves no subject's entry; it only fills in for data that have none.
+        return "their causes are " + ", and ".join(
+            some(f.design.spec.causes) for f in (first, second)
+        )
     moved = ~(np.isclose(a.exit, b.exit, 1e-9, 0) & np.isclose(a.entry, b.entry, 1e-9, 0))
     if moved.any():
         return f"the follow-up of id {some(a.ids[moved])} differs, perhaps in its unit"

@@ -8,7 +8,7 @@ import pymc as pm
 import xarray as xr
 
 from pmjoint.components.base import REGISTRY, choose, require_count
-from pmjoint.describe import Description
+from pmjoint.description import Description
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.markers import MarkerDesign
 from pmjoint.design.model import Design
@@ -19,7 +19,7 @@ from pmjoint.numerics.likelihood import NONE
 
 
 @lru_cache(maxsize=16)
-def _read_design(record: bytes, classes: tuple[type, ...]) -> Design:
+def _read_design(record: bytes, classes: tuple[Any, ...]) -> Design:
     """``classes`` is only part of the key, so that redefining a component is noticed."""
     return Design.from_record(decode(np.frombuffer(record, np.uint8))["design"])
 
@@ -39,7 +39,7 @@ class Fit:
             raise FitError("The posterior needs its chain and draw dimensions: select with lists.")
         values = idata["constant_data"][RECORD].to_numpy().astype(np.uint8)
         self.record = decode(values)
-        self.design = _read_design(values.tobytes(), tuple(REGISTRY.values()))
+        self.design = _read_design(values.tobytes(), tuple(REGISTRY.values()))  # type: ignore[arg-type]
         self.shape = (self.posterior.sizes["chain"], self.posterior.sizes["draw"])
         self.n_draws = self.shape[0] * self.shape[1]
 

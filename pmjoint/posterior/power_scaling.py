@@ -60,7 +60,10 @@ def power_scaling(idata: xr.DataTree, priors: list[str] | None = None) -> pd.Dat
     )
     posterior = values.transpose("chain", "draw", ...).to_dataset(name="value")
     columns = {}
-    for kind, group in ("prior", log_prior[priors or list(log_prior)]), ("likelihood", total):
+    for kind, group in (
+        ("prior", log_prior[priors or list(map(str, log_prior))]),
+        ("likelihood", total),
+    ):
         tree = xr.DataTree.from_dict(
             {"posterior": posterior.sel(draw=group["draw"]), f"log_{kind}": group}
         )

@@ -26,9 +26,9 @@ GROUPS = {
     "joint": "log_likelihood_joint",
 }
 MIN_DRAWS = 400
-_CHEAP = 1_000_000  # subjects and visits × draws: below this, thinning would save little
+_CHEAP = 5_000_000  # subjects and visits × draws: below this, thinning would save little
 _CHUNK = 30_000  # subjects and visits, few enough for their program to stay in cache
-_TOLERANCE = 2e-3  # in one term; the Monte Carlo error of a term's mean is larger
+_TOLERANCE = 0.03  # over the root of the number of subjects, in any one term
 
 
 def add_log_likelihood(
@@ -55,7 +55,7 @@ def add_log_likelihood(
         choose("score", score, GROUPS)
     if draws is None:
         size = len(cohort) + sum(len(visits.time) for visits in cohort.visits)
-        draws = max(MIN_DRAWS, _CHEAP // size)
+        draws = max(MIN_DRAWS, _CHEAP // (size * max(1, fit.design.n_effects - 1)))
     positions = fit.thinned(draws)
     coords = fit.coords(positions) | {"subject": idata["constant_data"]["subject"].to_numpy()}
     for score in scores:
@@ -102,7 +102,9 @@ def _integrated(
     fit: Fit, subjects: np.ndarray, positions: np.ndarray, units: Callable, column: int
 ) -> np.ndarray:
     likelihood, offsets = subject_likelihood(fit, subjects, units), fit.offsets(positions, subjects)
-    tolerance = _TOLERANCE * (1 if fit.design.n_effects <= 3 else 10)
+    tolerance = (
+        _TOLERANCE / np.sqrt(max(len(fit.cohort), 225)) * (1 if fit.design.n_effects <= 3 else 10)
+    )
     sited = likelihood.sited(fit.orders, fit.centre, 0)
     program = likelihood.program(likelihood.levels(sited, fit.spread(3), tolerance, column)[0])
     units_, points = likelihood.units, fit.draws(positions)

@@ -145,7 +145,7 @@ def contrast(idata: xr.DataTree, first: Any, second: Any, *, prob: float = 0.95)
     """
     fit = Fit(idata)
     slugs = [fit.design.hazards[fit.design.spec.cause_index(c)].slug for c in (first, second)]
-    draws = {}
+    draws: dict[str, np.ndarray] = {}
     for kind in _RATIOS:
         names = [f"{slug}_{kind}" for slug in slugs]
         if all(name in fit.posterior for name in names):

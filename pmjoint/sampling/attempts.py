@@ -25,7 +25,7 @@ _QUARTER_TURN = {
     "exact_normal_trajectory": True,
     "max_step_size": 1.5,
     "mindepth": 1,
-    "target_integration_time": 2.6,
+    "target_integration_time": 2.4,
 }
 _QUICK = {"draws": 500, "tune": 100, "target_accept": 0.8, **_QUARTER_TURN}
 _STEADY = {"draws": 500, "tune": 200, "target_accept": 0.95, **_QUARTER_TURN}

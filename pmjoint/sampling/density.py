@@ -81,10 +81,12 @@ def compile_jax_density(model: pm.Model) -> Density:
         data = arguments[len(values) :]
         if list(map(id, data)) != list(map(id, compiled[0])):  # first call, or new nodes
             constants = {v: pt.constant(d) for v, d in zip(shared, data, strict=True)}
-            plain = without_kernels(clone_replace(logp, constants, rebuild_strict=False))
+            sized = [pt.tensor(shape=a.shape) for a in arguments[: len(values)]]  # JAX needs shapes
+            fixed = constants | dict(zip(values, sized, strict=True))
+            plain = without_kernels(clone_replace(logp, fixed, rebuild_strict=False))
             with _COMPILING, model:
-                outputs = [plain, *pt.grad(plain, values)]
-                compiled[:] = data, compile_graph(values, outputs, mode="JAX").vm.jit_fn
+                outputs = [plain, *pt.grad(plain, sized)]
+                compiled[:] = data, compile_graph(sized, outputs, mode="JAX").vm.jit_fn
         return list(map(np.asarray, compiled[1](*arguments[: len(values)])))
 
     return Density(function, shared)

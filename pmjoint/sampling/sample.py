@@ -78,7 +78,9 @@ def sample(
             )  # fmt: skip
             diagnose(idata, partial=Fit(idata).n_draws < chains * draws)
         else:
-            request = Request(draws, tune, chains, cores, progressbar, nuts, log_likelihood, backend)
+            request = Request(
+                draws, tune, chains, cores, progressbar, nuts, log_likelihood, backend
+            )
             idata = sample_until_sound(model, request, initvals, rng)
         attrs = idata["posterior"].attrs
         if attrs["problems"] and WARN.get():

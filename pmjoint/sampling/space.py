@@ -73,8 +73,9 @@ class Space:
         value, gradient = self.evaluate(point)
         if not (np.isfinite(value) and np.isfinite(gradient).all()):
             bad = [name for name, at in self.slices.items() if not np.isfinite(gradient[at]).all()]
+            where = ", ".join(bad) or "a prior or added term"
             raise FitError(
-                f"The log density is not finite at the start, in {', '.join(bad) or 'a prior or added term'}. "
+                f"The log density is not finite at the start, in {where}. "
                 "Check that the priors allow values near the data's, or pass initvals=."
             )
         if not 0 < p <= _MOST_WHITENED:

@@ -13,6 +13,7 @@ from pmjoint.numerics.quadrature import Grid, time_grid
 
 CENSORED = -1
 _ORDER, _PARTS = 8, 8
+_SOLVED_AT_ONCE = 5_000
 _MOST_REDRAWS = 2_000
 
 
@@ -60,23 +61,27 @@ def _event_times(
     hazard: SubjectHazard, grid: Grid, start: np.ndarray, stop: np.ndarray, budget: np.ndarray
 ) -> np.ndarray:
     """When each cumulative hazard reaches its ``budget``; infinity if not by ``stop``."""
-    times, alive = np.full(len(start), np.inf), np.arange(len(start))
-    for interval, (low, high) in enumerate(zip(grid.edges, grid.edges[1:], strict=False)):
+    alive, last = np.arange(len(start)), np.full(len(start), -1)
+    whole = np.zeros(len(start))
+    for interval, low in enumerate(grid.edges[:-1]):
         alive = alive[stop[alive] > low]
         spent = hazard.integral(grid, interval, alive, start[alive], stop[alive])
         ends = ~(spent < budget[alive])
-        who = alive[ends]
-        lows, highs = np.maximum(start[who], low), np.minimum(stop[who], high)
-        times[who] = _solve(hazard, grid, interval, who, lows, highs, budget[who], spent[ends])
+        last[alive[ends]], whole[alive[ends]] = interval, spent[ends]
         alive = alive[~ends]
         budget[alive] -= spent[~ends]
+    times, ended = np.full(len(start), np.inf), np.flatnonzero(last >= 0)
+    for who in np.array_split(ended, 1 + len(ended) // _SOLVED_AT_ONCE):
+        lows = np.maximum(start[who], grid.edges[last[who]])
+        highs = np.minimum(stop[who], grid.edges[last[who] + 1])
+        times[who] = _solve(hazard, grid, last[who], who, lows, highs, budget[who], whole[who])
     return times
 
 
 def _solve(
     hazard: SubjectHazard,
     grid: Grid,
-    interval: int,
+    interval: np.ndarray,
     subjects: np.ndarray,
     start: np.ndarray,
     stop: np.ndarray,
@@ -90,7 +95,7 @@ def _solve(
         if not len(todo):
             break
         guess, time = elapsed[todo], start[todo] + elapsed[todo]
-        spent = hazard.integral(grid, interval, subjects[todo], start[todo], time)
+        spent = hazard.integral(grid, interval[todo], subjects[todo], start[todo], time)
         with np.errstate(all="ignore"):
             miss = np.log(spent / target[todo])
             rate = np.exp(hazard.log_hazard(subjects[todo], time))
