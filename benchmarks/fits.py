@@ -25,6 +25,8 @@ RIVALS = {
     "pbc-one": "JMbayes2",
     "pbc-two": "JMbayes2",
     "value-5000": "JMbayes2",
+    "pbc-markers": "JMbayes2",
+    "mixed-5000": "JMbayes2",
 }
 TARGET_ESS = 400
 
@@ -62,7 +64,7 @@ def time_textbook(workload: str, seed: int) -> dict:
 
     model = textbook_model(WORKLOADS[workload](seed)[1])
     fit = pm.sample(
-        1000,
+        600,
         tune=400,
         chains=1,
         cores=1,

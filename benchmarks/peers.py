@@ -30,13 +30,25 @@ def run_peer(job: str, spec: pj.JointSpec, data: pj.JointData) -> dict[str, floa
     visits = subjects.iloc[data.visit_subject].assign(
         time=data.visit_time, y=data.marker(marker.name)
     )
+    others = []
+    for j, other in enumerate(spec.markers[1:]):
+        visits[f"y{j + 2}"] = data.marker(other.name)
+        family = {pj.Bernoulli: "binomial", pj.Poisson: "poisson"}[type(other.family)]
+        others.append(f"{family},{'time' if other.trajectory.random == 'all' else 1}")
     cause = data.possible(spec.causes) @ (1 + np.arange(len(spec.causes)))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         visits.to_csv(folder / "visits.csv", index=False)
         subjects.assign(exit=data.exit, cause=cause).to_csv(folder / "subjects.csv", index=False)
         script = Path(__file__).with_suffix(".R")
-        command = ["Rscript", str(script), job, name, *(" + ".join(names) for names in columns)]
+        command = [
+            "Rscript",
+            str(script),
+            job,
+            name,
+            *(" + ".join(names) for names in columns),
+            *others,
+        ]
         # Idle BLAS threads would be billed to the peer.
         env = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
         output = subprocess.run(
@@ -45,5 +57,7 @@ def run_peer(job: str, spec: pj.JointSpec, data: pj.JointData) -> dict[str, floa
         result = json.loads(output.splitlines()[-1])
         if chains := [pd.read_csv(path).to_numpy() for path in sorted(folder.glob("chain*.csv"))]:
             draws = np.moveaxis(np.array(chains), 2, 0)
-            result |= {"ess": array_stats.ess(draws).min(), "r_hat": array_stats.rhat(draws).max()}
+            draws = draws[np.ptp(draws, axis=(1, 2)) > 0]  # families with no sigma hold it fixed
+            result["ess"] = array_stats.ess(draws).min()
+            result |= {"r_hat": array_stats.rhat(draws).max()} if len(chains) > 1 else {}
     return result

@@ -43,7 +43,46 @@ def current_value(
     return spec.with_marker("y", trajectory=trajectory or pj.Linear()), simulated.data
 
 
+def pbc_two_markers() -> tuple[pj.JointSpec, pj.JointData]:
+    spec, data = pbc(competing=False)
+    markers = [*spec.markers, pj.Marker("hepatomegaly", pj.Linear(), family=pj.Bernoulli())]
+    links = [pj.Value(marker.name) for marker in markers]
+    return spec.replace(markers=markers).with_hazard("event", association=links), data
+
+
+def mixed_markers(n: int, seed: int) -> tuple[pj.JointSpec, pj.JointData]:
+    """A normal marker with a random slope, and a binary and a count marker with random levels."""
+    rng = np.random.default_rng(seed)
+    subjects = pd.DataFrame({"drug": rng.binomial(1, 0.5, n), "age": rng.normal(50, 10, n)})
+    markers = [
+        pj.Marker("y", pj.Linear()),
+        pj.Marker("sign", pj.Linear(random=0), family=pj.Bernoulli()),
+        pj.Marker("count", pj.Linear(random=0), family=pj.Poisson()),
+    ]
+    links = [pj.Value(marker.name) for marker in markers]
+    truth, spec = (
+        pj.JointSpec(
+            markers, [pj.Hazard(c, baseline, "drug + age", links) for c in ("first", "second")]
+        )
+        for baseline in (pj.Gompertz(), pj.SplineHazard())
+    )
+    parameters = {
+        "y_coef": [0.5, 0.18], "y_sigma": 0.35, "sign_coef": [-0.3, 0.1], "count_coef": [0.7, 0.03],
+        "effect_sd": [1.0, 0.18, 1.5, 0.6], "effect_corr": 0.3,
+        "first_coef": [-0.3, -0.03], "first_association": [0.8, 0.2, 0.0],
+        "second_coef": [0.0, 0.05], "second_association": [1.0, 0.1, 0.4],
+        "first_baseline": [0.02, 0.05], "second_baseline": [0.001, 0.02],
+    }  # fmt: skip
+    visits = np.arange(14) + rng.uniform(-0.2, 0.2, (n, 14)) * (np.arange(14) > 0)
+    censoring = rng.uniform(3, 14, n)
+    return spec, pj.simulate(
+        truth, subjects, parameters, visits=visits, censoring=censoring, random_seed=rng
+    ).data
+
+
 WORKLOADS = {
+    "pbc-markers": lambda seed: pbc_two_markers(),
+    "mixed-5000": lambda seed: mixed_markers(5_000, seed),
     "paper": lambda seed: (pj.datasets.sheikh_spec(), pj.datasets.sheikh(random_seed=seed).data),
     "paper-known": lambda seed: (
         pj.datasets.sheikh_spec(),

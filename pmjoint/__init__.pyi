@@ -16,7 +16,16 @@ from .components.baselines import (
     Weibull,
 )
 from .components.covariances import LKJ, Cholesky, Diagonal, InverseWishart
-from .components.families import Normal
+from .components.families import (
+    Bernoulli,
+    Beta,
+    Gamma,
+    NegativeBinomial,
+    Normal,
+    Ordinal,
+    Poisson,
+    StudentT,
+)
 from .components.priors import Horseshoe, Prior, Ridge
 from .components.trajectories import (
     Intercept,
@@ -49,8 +58,9 @@ from .prediction.patients import predict_incidence, predict_marker, predict_surv
 from .prediction.population import baseline_hazard, population_incidence, population_marker
 from .prediction.tidy import tidy
 from .sampling.sample import sample
-from .simulation.simulate import Simulation, simulate
+from .simulation.simulate import simulate
+from .simulation.tables import Simulation
 from .spec import Hazard, JointSpec, Marker
 from .workflows.cross_validation import cross_validate
 from .workflows.pieces import select_pieces
-from .workflows.sensitivity import prior_grid, prior_sensitivity
+from .workflows.sensitivity import masking_sensitivity, prior_grid, prior_sensitivity

@@ -6,6 +6,7 @@ from typing import Any
 
 from pmjoint.components.associations import Association
 from pmjoint.components.covariances import LKJ, Cholesky, InverseWishart
+from pmjoint.components.families import NegativeBinomial
 from pmjoint.components.priors import Prior, key_name
 
 
@@ -38,18 +39,33 @@ def describe_spec(spec: Any, priors: bool = True) -> Description:
     """The equations, with the user's priors and the rules by which data will scale the others."""
     sections = []
     for marker in spec.markers:
-        mean = f"{_bare(marker.trajectory)} in time, with random effects b"
-        rows = [("y(t)", f"{_bare(marker.family)} around m(t)")]
+        mean, scale = (
+            f"{_bare(marker.trajectory)} in time, with random effects b",
+            marker.family.link,
+        )
+        rows = [
+            (
+                "y(t)",
+                f"{_bare(marker.family)} around m(t)"
+                + f", on the {scale} scale" * (scale != "identity"),
+            )
+        ]
         rows += [("m(t)", " + ".join(filter(None, [mean, marker.covariates])))]
         defaults = {
             "coef": "Normal(0, 2.5 sd(y) / sd(term)); mean level Normal(mean(y), 2.5 sd(y))",
-            "sigma": "HalfNormal(2.5 sd(y))",
         }
-        smoothing = {
+        others = {
+            "sigma": "HalfNormal(2.5 sd(y))",
+            "nu": "Gamma(2, 0.1)",
+            "shape": "InverseGamma(0.4, 0.3)"
+            if isinstance(marker.family, NegativeBinomial)
+            else "InverseGamma(0.5, 0.08 / var(y))",
+            "precision": "InverseGamma(0.5, 0.32 / var(y))",
+            "gaps": "HalfNormal(5)",
             "smoothing": "HalfNormal(2.5 sd(y) / sd(term))",
             "population_smoothing": "Gamma(2, 0.8 sd(term) / sd(y))",
         }
-        defaults |= {key: text for key, text in smoothing.items() if key in marker.valid_priors()}
+        defaults |= {key: text for key, text in others.items() if key in marker.valid_priors()}
         given = {**marker.trajectory.priors, **marker.family.priors, **marker.priors}
         sections.append((f"Marker {marker.name}", rows + _priors(defaults, given) * priors))
     for hazard in spec.hazards:
@@ -76,7 +92,11 @@ def describe_spec(spec: Any, priors: bool = True) -> Description:
         sections.append(
             ("Random effects", rows + _priors(_spread(spec.covariance), given) * priors)
         )
-    return Description(sections)
+    shared = [("common to all causes", ", ".join(spec.common))] * bool(spec.common)
+    shared += [
+        (f"odds that {cause} is masked", f"× {odds}") for cause, odds in spec.masking.items()
+    ]
+    return Description(sections + [("Between causes", shared)] * bool(shared))
 
 
 def _spread(covariance: Any) -> dict[str, str]:

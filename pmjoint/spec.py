@@ -1,17 +1,24 @@
 """The description of a joint model, checked as far as it can be without data."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from pmjoint.components.associations import Association, Link, SharedEffects
-from pmjoint.components.base import Part, choose, require_count, require_kind, require_positive
+from pmjoint.components.base import (
+    FrozenMap,
+    Part,
+    choose,
+    require_count,
+    require_kind,
+    require_positive,
+)
 from pmjoint.components.baselines import Baseline
 from pmjoint.components.covariances import LKJ, Covariance
 from pmjoint.components.families import Family, Normal
-from pmjoint.components.priors import Component
+from pmjoint.components.priors import Component, Prior
 from pmjoint.components.trajectories import Curve, Trajectory
 from pmjoint.data import check_formula, label_key, label_of
 from pmjoint.description import Description, describe_spec
@@ -37,6 +44,10 @@ class Marker(Component):
         require_kind("A marker's name", self.name, str, '"log_bili"')
         require_kind("A marker's trajectory", self.trajectory, Trajectory, "Linear()")
         require_kind("A marker's family", self.family, Family, "Normal()")
+        if not type(self.family).__module__.startswith("pmjoint."):
+            raise SpecError(
+                "Families are compiled into the likelihood, so they cannot be subclassed."
+            )
         self.normalise("covariates", check_formula(self.covariates))
 
     def valid_priors(self) -> tuple[str, ...]:
@@ -86,6 +97,11 @@ class JointSpec(Part):
     ``entry`` matters under delayed entry. With ``"conditional"`` the hazard runs from ``origin``
     (by default the earliest entry) and the likelihood is conditioned on surviving to entry. With
     ``"from_entry"`` the hazard runs from each subject's entry, as in JMbayes2.
+
+    ``common`` lists hazard terms that have one coefficient for all causes: covariates by column or
+    label, and ``"association"`` for the associations. ``masking`` lets the chance that a cause is
+    unknown depend on it: ``{"death": 2}`` gives deaths twice the odds of the causes not named, and
+    a ``Prior`` may stand for the number.
     """
 
     markers: Sequence[Marker]
@@ -95,6 +111,8 @@ class JointSpec(Part):
         default="conditional", kw_only=True
     )
     origin: float | None = dataclasses.field(default=None, kw_only=True)
+    common: Sequence[str] = dataclasses.field(default=(), kw_only=True)
+    masking: Mapping[Any, float | Prior] = dataclasses.field(default=FrozenMap(), kw_only=True)
 
     def check(self) -> None:
         for name, kind, example in (
@@ -112,6 +130,16 @@ class JointSpec(Part):
         require_count("The number of hazards", len(self.hazards), 1, MAX_CAUSES)
         _refuse_repeats("marker", [marker.name for marker in self.markers])
         _refuse_repeats("cause", [hazard.cause for hazard in self.hazards])
+
+        self.normalise("common", (self.common,) if isinstance(self.common, str) else self.common)
+        require_kind("masking", self.masking, Mapping, '{"death": 2.0}')
+        masking = {self.causes[self.cause_index(c)]: odds for c, odds in self.masking.items()}
+        self.normalise("masking", FrozenMap(masking))
+        for odds in masking.values():
+            if not isinstance(odds, Prior):
+                require_positive("The relative odds of being masked", odds)
+        if masking and len(masking) == len(self.causes):
+            raise SpecError("masking gives odds relative to the causes left out: leave one out.")
 
         probe = _probe_times(self)
         shapes = {marker.name: marker.trajectory.resolve(probe) for marker in self.markers}
@@ -137,7 +165,8 @@ class JointSpec(Part):
             )
             for hazard in self.hazards
         ]
-        return self.replace(markers=(), hazards=hazards, covariance=LKJ())
+        common = [name for name in self.common if name != "association"]
+        return self.replace(markers=(), hazards=hazards, covariance=LKJ(), common=common)
 
     def with_marker(self, name: str, /, **changes: Any) -> Self:
         """A copy in which one marker has other fields, such as ``trajectory=Spline(3)``."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pmjoint.build.common import CommonTerms
 from pmjoint.build.pool import Pool
 from pmjoint.build.setup import Setup
 from pmjoint.components.priors import Horseshoe, Prior, Shrinkage, half_normal, pick
@@ -22,11 +23,15 @@ class Requested(NamedTuple):
     lines: Lines
 
 
-def request_block(pool: Pool, setup: Setup, block: Block) -> Requested:
+def request_block(pool: Pool, setup: Setup, block: Block, common: CommonTerms) -> Requested:
     starts, information, pull = _estimates(setup, block)
     handles, scales, lines = [], {}, {}
     for j, free in enumerate(block.free):
         prior, group = free.prior, _group(setup, block, j)
+        if (earlier := common.earlier(block, j)) is not None:
+            handles.append(earlier)
+            lines[free.label] = "is common to the causes"
+            continue
         if isinstance(prior, Scale):
             if prior not in scales:
                 scales[prior] = _request_scale(pool, prior)
@@ -46,7 +51,8 @@ def request_block(pool: Pool, setup: Setup, block: Block) -> Requested:
             handles.append(pool.real(group, prior, starts[j], free.unit))
         else:
             start = np.exp(starts[j]) if free.link == "rate" else max(starts[j] + 1, 0.05)
-            handles.append(pool.positive(group, prior, start))
+            handles.append(pool.positive(group, prior, start, free.power))
+        common.note(block, j, handles[-1])
         lines[free.label] = f"~ {free.stated or prior}"
     names = [scale.name for scale in scales]
     names = [name + f"_{j + 1}" * (name in names[:j]) for j, name in enumerate(names)]

@@ -4,12 +4,24 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pymc.distributions.dist_math import normal_lcdf
 from pytensor.graph import FunctionGraph
 
 from pmjoint.build.ops import JointLikelihood, LowerInverse
 from pmjoint.errors import SpecError
 from pmjoint.numerics import program as pg
 from pmjoint.numerics.lanes import WIDTH
+
+_FUNCTIONS = [lambda x: x, pt.exp, pt.log, pt.gammaln, lambda x: x * pt.log(x)]
+_MEASUREMENTS = {
+    pg.POISSON: lambda eta, a, b: a * eta - b * pt.exp(eta),
+    pg.BINOMIAL: lambda eta, a, b: a * eta - b * pt.softplus(eta),
+    pg.BETA: lambda eta, a, b: (
+        a * pt.sigmoid(eta) - sum(pt.gammaln(b * pt.sigmoid(x)) for x in (eta, -eta))
+    ),
+    pg.STUDENT: lambda eta, a, b: -a * pt.log1p(b * eta**2),
+    pg.CENSORED_NORMAL: lambda eta, a, b: normal_lcdf(0, 1, b * eta),
+}
 
 
 def without_kernels(output: Any) -> Any:
@@ -36,12 +48,10 @@ def _run_steps(slots: Any, size: int, steps: np.ndarray, pool: np.ndarray) -> An
     stage = np.zeros(size, int)
     while (stage[steps[:, pg.TARGET]] <= stage[steps[:, pg.SOURCE]]).any():
         np.maximum.at(stage, steps[:, pg.TARGET], stage[steps[:, pg.SOURCE]] + 1)
-    kinds = 2 * stage[steps[:, pg.SOURCE]] + steps[:, pg.EXPONENTIATE]
+    kinds = len(_FUNCTIONS) * stage[steps[:, pg.SOURCE]] + steps[:, pg.FUNCTION]
     for kind in np.unique(kinds):
         target, source, data, _ = steps[kinds == kind].T
-        slots = slots[target].inc(
-            pool[data] * (pt.exp(slots[source]) if kind % 2 else slots[source])
-        )
+        slots = slots[target].inc(pool[data] * _FUNCTIONS[kind % len(_FUNCTIONS)](slots[source]))
     return slots
 
 
@@ -121,9 +131,23 @@ def log_likelihood(program: pg.Program, parameters: Any, effects: Any, offsets: 
             loading
             * state.swapaxes(1, 2)[block, columns[np.where(has, terms[:, pg.FIRST_COLUMN] + c, 0)]]
         )
-    total, event = (slots[at(terms[:, field], block)] for field in (pg.TOTAL, pg.EVENT))
-    is_site = (terms[:, pg.KIND] == pg.SITE)[:, None]
-    hazard = pt.exp(eta * ~is_site) * ~is_site
-    density = density[block].inc(is_site * eta * (eta / 2 - total) - total * hazard)
-    at_exit = slots[local(pg.CENSORED, 1)[:, 0]][block].inc(event * hazard)
+    at_exit = slots[local(pg.CENSORED, 1)[:, 0]]
+    for kind in np.unique(terms[:, pg.KIND]):
+        rows = np.flatnonzero(terms[:, pg.KIND] == kind)
+        x, own = eta[rows], block[rows]
+        total, after, event = (
+            slots[at(terms[rows, f], own)] for f in (pg.TOTAL, pg.AFTER, pg.EVENT)
+        )
+        if kind == pg.HAZARD:
+            density, at_exit = (
+                density[own].inc(-total * pt.exp(x)),
+                at_exit[own].inc(event * pt.exp(x)),
+            )
+        else:
+            value = (
+                x * (x / 2 - total)
+                if kind == pg.SITE
+                else event * _MEASUREMENTS[kind](x, total, after)
+            )
+            density = density[own].inc(value)
     return (slots[local(pg.WEIGHT, 1)[:, 0]] * (density + pt.log(at_exit))).sum()

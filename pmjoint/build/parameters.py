@@ -6,14 +6,15 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from pmjoint.build.coefficients import Lines, Requested, request_block, request_sds
+from pmjoint.build.coefficients import Lines, Requested, request_block
+from pmjoint.build.common import CommonTerms
 from pmjoint.build.covariance import CovarianceRequest
 from pmjoint.build.ops import lower_inverse
 from pmjoint.build.pool import ONE, ZERO, Pool, datum
 from pmjoint.build.setup import Setup
 from pmjoint.design.markers import MarkerDesign
-from pmjoint.design.priors import WEAK, Block
-from pmjoint.design.variables import baseline_values, variable_labels
+from pmjoint.design.priors import Block
+from pmjoint.design.variables import reported, variable_labels
 
 
 class Parameters(NamedTuple):
@@ -31,21 +32,20 @@ def add_parameters(setup: Setup) -> Parameters:
     (Γ); and ``{cause}_coef``, ``_association``, ``_association_star`` (α*) and ``_baseline``.
     """
     design, pool = setup.design, Pool()
-    requests = {name: request_block(pool, setup, block) for name, block in setup.blocks.items()}
-    sections, sigmas = [], []
-    for marker, visits in zip(design.markers, setup.cohort.visits, strict=True):
-        handles, lines = request_sds(
-            pool, f"{marker.slug}_sigma", {**marker.spec.family.priors, **marker.spec.priors},
-            ("sigma", "variance"), [marker.spec.name], WEAK * visits.value.std(),
-            np.exp(setup.pilot.parameters[design.at(marker, "sigma")]),
-        )  # fmt: skip
-        sigmas += handles
-        sections.append(
-            (
-                f"Priors of the marker {marker.spec.name}",
-                requests[f"{marker.slug}_coef"].lines + lines,
-            )
-        )
+    requests, common = {}, CommonTerms(design)
+    for name, block in setup.blocks.items():
+        requests[name] = request_block(pool, setup, block, common)
+    common.check()
+    sections = []
+    for marker in design.markers:
+        lines = [
+            line
+            for kind in ("coef", *marker.extras)
+            for line in requests[f"{marker.slug}_{kind}"].lines
+        ]
+        sections.append((f"Priors of the marker {marker.spec.name}", lines))
+    if design.spec.masking:
+        sections.append(("Priors of the masking", requests["masking_odds"].lines))
     for hazard in design.hazards:
         lines = requests[name].lines if (name := f"{hazard.slug}_coef") in requests else []
         lines += [
@@ -59,11 +59,10 @@ def add_parameters(setup: Setup) -> Parameters:
     matrix, sources, factor = np.zeros((design.n_parameters, pool.size)), [pool.values], None
     for name, block in setup.blocks.items():
         matrix[block.positions] = block.mixing @ _coordinates(pool, block, requests[name])
+        matrix[block.positions, pool.at(ONE)] += block.fixed
         for j, free in enumerate(block.free):
             if free.link == "shape":  # a Weibull's first coefficient is log(rate × shape)
                 matrix[block.positions[j - 1], pool.log_at(requests[name].handles[j])] = 1
-    for marker, handle in zip(design.markers, sigmas, strict=True):
-        matrix[design.at(marker, "sigma"), pool.log_at(handle)] = 1
     if covariance:
         sections.append(("Priors of the random effects", covariance.lines))
         factor, inverse = covariance.factors()
@@ -131,31 +130,19 @@ def _from_stars(
 
 def _name_variables(setup: Setup, vector: Any, factor: Any) -> None:
     design, model = setup.design, pm.modelcontext(None)
-    labels = variable_labels(design)
-
-    def part(name: str) -> Any:
-        return vector[int(design.slices[name][0]) : int(design.slices[name][-1]) + 1]
+    hazards = {f"{hazard.slug}_association": hazard for hazard in design.hazards}
 
     def report(name: str, values: Any, terms: Any) -> None:
-        model.add_coord(f"{name}_term", terms)
-        pm.Deterministic(name, values, dims=f"{name}_term")
+        if terms:
+            model.add_coord(f"{name}_term", terms)
+        pm.Deterministic(name, values, dims=f"{name}_term" if terms else None)
 
-    for marker in design.markers:
-        report(f"{marker.slug}_coef", part(f"{marker.slug}_coef"), marker.labels)
-        pm.Deterministic(f"{marker.slug}_sigma", pt.exp(part(f"{marker.slug}_sigma")[0]))
-    for hazard in design.hazards:
-        for name in f"{hazard.slug}_coef", f"{hazard.slug}_association":
-            if name in labels:
-                report(name, part(name), labels[name])
-        if hazard.shared:
-            stars = [
-                model[name][s.terms] @ _own_factor(setup, s.marker, factor) for s in hazard.shared
-            ]
-            report(
-                f"{name}_star", pt.concatenate(stars), [t for s in hazard.shared for t in s.labels]
-            )
-        name = f"{hazard.slug}_baseline"
-        report(name, baseline_values(hazard, part(name), pt), labels[name])
+    for name, terms in variable_labels(design).items():
+        part = vector[int(design.slices[name][0]) : int(design.slices[name][-1]) + 1]
+        report(name, reported(design, name, part, pt), terms)
+        if shared := name in hazards and hazards[name].shared:
+            stars = [part[s.terms] @ _own_factor(setup, s.marker, factor) for s in shared]
+            report(f"{name}_star", pt.concatenate(stars), [t for s in shared for t in s.labels])
     if design.markers:
         model.add_coords({"effect": design.effect_labels, "effect_bis": design.effect_labels})
         sds = pm.Deterministic("effect_sd", pt.sqrt((factor**2).sum(axis=1)), dims="effect")

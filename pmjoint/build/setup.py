@@ -9,6 +9,7 @@ from pmjoint.data import JointData
 from pmjoint.design.baseline_priors import baseline_block
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.effects import EffectStructure, effect_structure
+from pmjoint.design.extra_priors import family_blocks, masking_block
 from pmjoint.design.learning import learn
 from pmjoint.design.model import Design
 from pmjoint.design.priors import Block, hazard_block, marker_block
@@ -46,6 +47,8 @@ def prepare(spec: JointSpec, data: JointData) -> Setup:
     ]
     for k, hazard in enumerate(design.hazards):
         blocks += [hazard_block(design, hazard, cohort), baseline_block(design, k, cohort)]
+    blocks += [block for marker in design.markers for block in family_blocks(design, marker)]
+    blocks += [masking_block(design, cohort)] if spec.masking else []
     blocks, structure = [block for block in blocks if block.free], effect_structure(design, cohort)
     # The pilot runs each hazard from entry. Dividing by a coarsely integrated chance of reaching
     # entry would let its optimiser climb that integral's error without end.

@@ -10,7 +10,9 @@ from pymc.util import RandomState, get_random_generator
 from pmjoint.accuracy.unknown import CauseShares
 from pmjoint.checks.nonparametric import aalen_johansen, followed_times
 from pmjoint.components.base import require_count
+from pmjoint.components.families import Normal
 from pmjoint.design.cohort import Cohort, Visits
+from pmjoint.errors import FitError
 from pmjoint.posterior.fit import Fit
 from pmjoint.posterior.summary import check_probability
 from pmjoint.simulation.draws import Outcomes, draw_outcomes, draw_values
@@ -39,6 +41,10 @@ def check_incidence(
     if times is None:
         times = np.linspace(cohort.entry.min(), np.quantile(cohort.exit, 0.95), 101)
     times = followed_times(times, cohort.exit.max())
+    if fit.design.spec.masking:
+        raise FitError(
+            "The nonparametric incidence assumes that masking does not depend on the cause."
+        )
     sets, chances = _masking(cohort)
     replicated = []
     for _, outcomes in _studies(fit, draws, rng):
@@ -65,7 +71,8 @@ def check_marker(
 
     Replicated subjects leave at their own replicated events, so both sides describe those still
     followed. Visits are grouped into ``periods`` of about equal size. The result is laid out like
-    that of `check_incidence`, by ``quantile`` and ``time``.
+    that of `check_incidence`, by ``quantile`` and ``time``. Counts and levels are compared by
+    their mean.
     """
     fit, rng = Fit(idata), get_random_generator(random_seed)
     design, cohort = fit.design, fit.cohort
@@ -73,11 +80,17 @@ def check_marker(
     require_count("periods", periods, 1, 100)
     check_probability(prob)
     real = until(cohort.visits[index], cohort.exit)
+    family = design.spec.markers[index].family
+    if isinstance(family, Normal):  # replicates are recorded at the detection limits
+        real = real._replace(value=np.clip(real.value, *family.limits()))
+    discrete = not np.array_equal(*family.bracket(real.value)) and not isinstance(family, Normal)
     ends = np.unique(np.quantile(real.time, np.arange(1, periods + 1) / periods, method="lower"))
 
     def by_period(visits: Visits, values: np.ndarray) -> np.ndarray:
         period = np.searchsorted(ends, visits.time)
         groups = (values[period == j] for j in range(len(ends)))
+        if discrete:  # percentiles of a few levels would hardly move
+            return np.array([[g.mean() if len(g) else np.nan for g in groups]])
         return np.array([np.quantile(g if len(g) else np.nan, _QUANTILES) for g in groups]).T
 
     replicated = []
@@ -88,7 +101,10 @@ def check_marker(
         ]
         drawn = draw_values(design, cohort, parameters, outcomes.effects, schedules, rng)[index]
         replicated.append(by_period(drawn, drawn.value))
-    coords = {"quantile": list(_QUANTILES), "time": by_period(real, real.time)[1]}
+    coords = {
+        "quantile": ["mean"] if discrete else list(_QUANTILES),
+        "time": by_period(real, real.time)[int(not discrete)],
+    }
     result = _comparison(fit, by_period(real, real.value), replicated, coords, prob)
     return result.assign_attrs(marker=design.spec.markers[index].name)
 

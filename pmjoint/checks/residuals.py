@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from pymc.util import RandomState, get_random_generator
-from scipy.special import softmax
+from scipy.special import ndtri, softmax
 
 from pmjoint.design.cohort import Cohort
 from pmjoint.numerics.effects import EffectSampler, common_noise
-from pmjoint.numerics.hazards import SubjectHazard, log_hazards
+from pmjoint.numerics.hazards import SubjectHazard, log_hazards, masking_logs
 from pmjoint.numerics.quadrature import time_grid
 from pmjoint.numerics.units import whole
 from pmjoint.posterior.fit import Fit
@@ -55,22 +55,25 @@ def marker_residuals(
 ) -> pd.DataFrame:
     """A row for each measurement, indexed by id, with its ``time`` and ``observed`` value.
 
-    ``fitted`` is the posterior mean of the subject's curve, and ``residual`` the difference.
-    ``standardised`` is the residual over sigma at one draw of the subject's effects: under the
-    model those are standard normal, whereas residuals from the mean are too small.
+    ``fitted`` is the posterior mean of the subject's expected value, and ``residual`` the
+    difference. ``standardised`` is the value's quantile, as a normal score, at one draw of the
+    subject's effects: under the model those are standard normal, whereas residuals from the mean
+    are too small. For a count or a censored value, the quantile is drawn from within its range.
     """
-    fit = Fit(idata)
+    fit, rng = Fit(idata), get_random_generator(random_seed)
     design, part, tables = fit.design, fit.marker(marker), []
-    sigma = np.exp(fit.centre[design.at(part, "sigma")])
-    for many, one in _chunks(fit, draws, random_seed):
+    family = part.spec.family
+    for many, one in _chunks(fit, draws, rng):
         cohort, visits = many.cohort, many.cohort.visits[design.spec.markers.index(part.spec)]
-        fitted, drawn = (
-            part.means(design.states(*some)[..., part.state].mean(axis=0), visits)
-            for some in (many, one)
-        )
+        at = visits.subject, visits.time
+        curves, drawn = (part.curves(cohort, design.states(*some), *at) for some in (many, one))
+        trials = part.trials(cohort, *at)
+        fitted = family.mean(curves, design.extras(part, many.parameters), trials).mean(axis=0)
+        distribution = family.distribution(drawn[0], design.extras(part, fit.centre), trials)
+        quantiles = rng.uniform(*map(distribution.cdf, family.bracket(visits.value)))
         columns = {"time": visits.time, "observed": visits.value, "fitted": fitted}
         columns["residual"] = visits.value - fitted
-        columns["standardised"] = (visits.value - drawn) / sigma
+        columns["standardised"] = ndtri(np.clip(quantiles, 1e-15, 1 - 1e-15))
         tables.append(pd.DataFrame(columns, cohort.ids[visits.subject]))
     return pd.concat(tables).rename_axis(design.layout.id)
 
@@ -108,9 +111,9 @@ def _events(fit: Fit, draws: _Draws) -> np.ndarray:
         fit.design, cohort, np.where(ended, cohort.exit, fit.design.span[1]), *draws[1:]
     )
     events = np.zeros(cohort.possible.shape)
-    events[ended] = softmax(np.where(cohort.possible, logs, -np.inf)[:, ended], axis=-1).mean(
-        axis=0
-    )
+    events[ended] = softmax(
+        (logs + masking_logs(fit.design, cohort, draws.parameters))[:, ended], axis=-1
+    ).mean(axis=0)
     return events
 
 

@@ -1,5 +1,6 @@
 """Reading and checking tables, and coding covariates, for fitting and prediction alike."""
 
+from pmjoint.data.changing import changes
 from pmjoint.data.coding import Coding
 from pmjoint.data.formula import check_formula
 from pmjoint.data.histories import Histories
@@ -12,6 +13,7 @@ __all__ = [
     "Histories",
     "JointData",
     "Layout",
+    "changes",
     "check_formula",
     "label_key",
     "label_of",

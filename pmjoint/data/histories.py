@@ -12,6 +12,7 @@ from pmjoint.data.columns import Column, Problems
 from pmjoint.data.ids import index_subjects, join_visits
 from pmjoint.data.labels import quoted, some
 from pmjoint.data.layout import Layout
+from pmjoint.data.periods import Periods, read_periods
 from pmjoint.data.tables import Rows, absent, as_frame, find
 from pmjoint.data.times import Clock
 from pmjoint.errors import DataError, SpecError
@@ -27,16 +28,18 @@ class Histories:
 
     layout: Layout
     visit_time: np.ndarray
+    periods: Periods | None
 
-    def __init__(self, visits: Any, subjects: Any, layout: Layout) -> None:
+    def __init__(self, visits: Any, subjects: Any, layout: Layout, periods: Any = None) -> None:
         problems = Problems()
-        self._read(visits, subjects, layout, problems)
+        self._read(visits, subjects, periods, layout, problems)
         problems.check()
 
     def _read(
         self,
         visits: Any,
         subjects: Any,
+        periods: Any,
         layout: Layout,
         problems: Problems,
         outcome_columns: Iterable[str | None] = (),
@@ -44,7 +47,7 @@ class Histories:
         self.layout = layout
         self._long = subjects is None
         visits, subjects = _frames(visits, subjects, layout)
-        if not len(visits) and not outcome_columns:
+        if not len(visits) and not outcome_columns and periods is None:
             layout = replace(layout, time_zero=None)
         title = "visits" if self._long else "subjects"
         needed = [layout.id, layout.time if self._long else None, layout.time_zero]
@@ -64,6 +67,9 @@ class Histories:
         else:
             rows = Rows("visits", visits, self.ids, np.empty(0, dtype=np.int64))
         self._read_visits(rows, clock, problems)
+        self.periods = (
+            None if periods is None else read_periods(periods, layout, self.ids, clock, problems)
+        )
         return clock
 
     def _read_visits(self, rows: Rows, clock: Clock, problems: Problems) -> None:
@@ -224,6 +230,7 @@ class Histories:
         self._subjects = self._subjects.of_subjects(keep)
         self._visits = self._visits.of_subjects(keep)
         self._placeholders = self._placeholders.of_subjects(keep)
+        self.periods = self.periods and self.periods.of_subjects(keep)
 
     def __repr__(self) -> str:
         return f"Histories({self.n_subjects:,} subjects, {len(self.visit_time):,} visits)"

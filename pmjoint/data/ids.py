@@ -38,19 +38,21 @@ def index_subjects(frame: pd.DataFrame, id: str, title: str, problems: Problems)
     return _owned(title, frame, ids, np.argsort(order), found.codes)
 
 
-def join_visits(frame: pd.DataFrame, id: str, ids: np.ndarray, problems: Problems) -> Rows:
+def join_visits(
+    frame: pd.DataFrame, id: str, ids: np.ndarray, problems: Problems, title: str = "visits"
+) -> Rows:
     """The visits' rows, each tied to one of the subject table's ``ids``."""
-    found = _read(frame, id, "visits", problems)
+    found = _read(frame, id, title, problems)
     known = ids.tolist() if ids.dtype.kind == "i" else map(_key, ids.tolist())
     position = {key: index for index, key in enumerate(known)}
     subject = np.array([position.get(key, -1) for key in found.keys], dtype=np.int64)
     if (subject < 0).any():
         strays = [found.texts[index] for index in np.flatnonzero(subject < 0)]
         problems.append(
-            f"Column {id!r} of the visits has ids that the subjects table lacks: {some(strays)}. "
-            "Add those subjects, or remove their visits."
+            f"Column {id!r} of the {title} has ids that the subjects table lacks: {some(strays)}. "
+            f"Add those subjects, or remove their {title}."
         )
-    return _owned("visits", frame, ids, subject, found.codes)
+    return _owned(title, frame, ids, subject, found.codes)
 
 
 def _owned(

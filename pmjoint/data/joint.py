@@ -11,12 +11,11 @@ from pmjoint.data.histories import Histories
 from pmjoint.data.labels import listed, some
 from pmjoint.data.layout import Layout
 from pmjoint.data.outcomes import read_outcomes
+from pmjoint.data.periods import ROUNDING
 from pmjoint.data.times import Clock
 from pmjoint.errors import SpecError
 
 _AFTER_EXIT = ("raise", "drop", "keep")
-# A visit and an exit on one day can differ in their last digits after a change of unit.
-_ROUNDING = 1e-9
 
 
 class JointData(Histories):
@@ -45,6 +44,9 @@ class JointData(Histories):
         in (years by default). For numbers, ``time_unit`` only names their unit.
     after_exit
         What to do with visits after a subject's exit: ``"raise"``, ``"drop"`` or ``"keep"``.
+    periods, start, stop
+        A table of hazard covariates that change over follow-up, with each row holding on
+        (start, stop], and the names of those two columns.
 
     Raises
     ------
@@ -71,16 +73,19 @@ class JointData(Histories):
         time_zero: str | None = None,
         time_unit: str | None = None,
         after_exit: str = "raise",
+        periods: Any = None,
+        start: str = "start",
+        stop: str = "stop",
     ) -> None:
         if after_exit not in _AFTER_EXIT:
             raise SpecError(f"after_exit={after_exit!r} is not one of {', '.join(_AFTER_EXIT)}.")
         if not all(isinstance(name, str) for name in (event_time, cause or "", event or "")):
             raise SpecError("event_time=, cause= and event= take the names of columns.")
         self.after_exit = after_exit
-        layout = Layout(id, time, event_time, entry_time, time_zero, time_unit)
+        layout = Layout(id, time, event_time, entry_time, time_zero, time_unit, start, stop)
         problems = Problems()
         clock = self._read(
-            visits, subjects, layout, problems, [event_time, cause, event, entry_time]
+            visits, subjects, periods, layout, problems, [event_time, cause, event, entry_time]
         )
         cause_column, event_column, entry_column = (
             None if name is None else self._subjects.column(name, problems)
@@ -89,6 +94,15 @@ class JointData(Histories):
         self._outcomes = read_outcomes(cause_column, event_column, censored, unknown)
         self._read_follow_up(clock, self._subjects.column(event_time, problems), entry_column)
         self._settle_late_visits(problems)
+        if self.periods is not None:
+            first, last = self.periods.ends()
+            entry = 0 if self.entry is None else self.entry
+            if (
+                short := (first > entry * (1 + ROUNDING)) | (last < self.exit * (1 - ROUNDING))
+            ).any():
+                problems.append(
+                    f"The periods of id {some(self.ids[short])} do not cover entry to exit."
+                )
         problems.check()
 
     def _read_follow_up(self, clock: Clock, exit: Column, entry: Column | None) -> None:
@@ -108,7 +122,7 @@ class JointData(Histories):
 
     def _settle_late_visits(self, problems: Problems) -> None:
         exit = self.exit[self.visit_subject]
-        late = self.visit_time > exit * (1 + _ROUNDING)
+        late = self.visit_time > exit * (1 + ROUNDING)
         self.visit_time = np.where(late, self.visit_time, np.fmin(self.visit_time, exit))
         self._late = np.bincount(self.visit_subject[late], minlength=self.n_subjects)
         if late.any() and self.after_exit == "raise":

@@ -22,10 +22,14 @@ class Layout:
     entry_time: str | None = None
     time_zero: str | None = None
     time_unit: str | None = None
+    start: str = "start"
+    stop: str = "stop"
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
-            if not isinstance(value, str) and (value is not None or name == "id"):
+            if not isinstance(value, str) and (
+                value is not None or name in ("id", "start", "stop")
+            ):
                 kind = "a unit's" if name == "time_unit" else "a column's"
                 raise SpecError(f"{name}= must be {kind} name, not {type(value).__name__}.")
         unit = self.time_unit

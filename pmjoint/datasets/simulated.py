@@ -11,7 +11,8 @@ from pmjoint.components.base import choose
 from pmjoint.components.baselines import Exponential, Piecewise
 from pmjoint.components.covariances import Cholesky
 from pmjoint.components.trajectories import Linear
-from pmjoint.simulation.simulate import Simulation, simulate
+from pmjoint.simulation.simulate import simulate
+from pmjoint.simulation.tables import Simulation
 from pmjoint.spec import Hazard, JointSpec, Marker
 
 

@@ -1,9 +1,11 @@
 """Subjects as plain numbers: coded covariates, measurements and outcomes."""
 
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+
+from pmjoint.design.drift import Steps
 
 
 class Visits(NamedTuple):
@@ -28,6 +30,8 @@ class Cohort:
     entry: np.ndarray
     exit: np.ndarray
     possible: np.ndarray
+    steps: dict[str, Steps] = field(default_factory=dict)
+    """For each formula whose covariates change, how they move from those in ``covariates``."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -36,19 +40,38 @@ class Cohort:
         """The subjects at those sorted, distinct positions."""
         position = np.full(len(self), -1)
         position[subjects] = np.arange(len(subjects))
-        visits = []
-        for subject, time, value in self.visits:
-            rows = position[subject] >= 0
-            visits.append(Visits(position[subject[rows]], time[rows], value[rows]))
+
+        def of_these(table: Any) -> Any:
+            rows = position[table.subject] >= 0
+            return type(table)(
+                position[table.subject[rows]], *(column[rows] for column in table[1:])
+            )
+
         return type(self)(
             self.ids[subjects],
             {formula: matrix[subjects] for formula, matrix in self.covariates.items()},
             {column: codes[subjects] for column, codes in self.strata.items()},
-            tuple(visits),
+            tuple(map(of_these, self.visits)),
             self.entry[subjects],
             self.exit[subjects],
             self.possible[subjects],
+            {formula: of_these(steps) for formula, steps in self.steps.items()},
         )
+
+    def distinct_rows(self, formula: str) -> tuple[np.ndarray, np.ndarray]:
+        """A formula's covariates with a row for each subject, or for each change: (subject, matrix)."""
+        if (steps := self.steps.get(formula)) is None:
+            return np.arange(len(self)), self.covariates[formula]
+        return steps.subject, self.covariates[formula][steps.subject] + steps.change
+
+    def known_by(self, formulas: list[str], times: np.ndarray) -> Self:
+        """Without the changes in those formulas' covariates that come after each subject's time."""
+        steps = dict(self.steps)
+        for formula in formulas:
+            table = steps[formula]
+            rows = table.is_first() | (table.time <= times[table.subject])
+            steps[formula] = Steps(*(column[rows] for column in table))
+        return replace(self, steps=steps)
 
     def chunks(self, size: int) -> list[np.ndarray]:
         """Runs of positions with at most about ``size`` subjects and visits in each."""

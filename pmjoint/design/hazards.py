@@ -12,6 +12,7 @@ from pmjoint.components.base import short
 from pmjoint.components.splines import natural_cardinal
 from pmjoint.data import Coding
 from pmjoint.design.cohort import Cohort
+from pmjoint.design.drift import Drift, one_step
 from pmjoint.design.markers import MarkerDesign
 from pmjoint.spec import Hazard
 
@@ -52,6 +53,7 @@ class HazardDesign:
     markers: dict[str, MarkerDesign]
     effect_columns: dict[str, np.ndarray]
     span: tuple[float, float]
+    drifts: bool
 
     @property
     def formula(self) -> str:
@@ -118,9 +120,15 @@ class HazardDesign:
         shape = (len(time), len(self.baseline_labels))
         return sparse.csr_array((rows.data, columns, rows.indptr), shape=shape)
 
-    def pieces(self, time: np.ndarray, covariates: dict[str, np.ndarray]) -> list[Piece]:
-        """The associations at those times. ``covariates`` has a row for each, by ``by=`` formula."""
+    def pieces(self, time: np.ndarray, covariates: dict[Any, Any]) -> list[Piece]:
+        """The associations at those times. ``covariates`` are the ``modifiers`` of their subjects.
+
+        Terms count the associations, and then the coefficients of covariates that change.
+        """
         pieces = []
+        if self.drifts:
+            terms = len(self.association_labels) + np.arange(len(self.labels))
+            pieces.append(Piece(NO_COLUMN, terms, covariates["drift", self.formula].value(time)))
         for (link, marker, columns, terms, _), reference in zip(
             self.links, self.references, strict=True
         ):
@@ -129,6 +137,9 @@ class HazardDesign:
                 pieces += [Piece(c, terms[[j]], ones) for j, c in enumerate(columns)]
                 continue
             features = link.lagged_features(marker.curve, time)
+            if marker.drifts:
+                drift = covariates["drift", str(marker.spec.covariates)]
+                features = np.hstack([features, link.lagged_features(drift, time)])
             weights = typical = self.varying_basis(link, time)
             if by := str(link.by):
                 weights = np.hstack([weights, covariates[by]])
@@ -138,7 +149,7 @@ class HazardDesign:
             pieces += [Piece(c, terms, weights * features[:, [j]]) for j, c in enumerate(columns)]
         return pieces
 
-    def features(self, time: np.ndarray, covariates: dict[str, np.ndarray]) -> np.ndarray:
+    def features(self, time: np.ndarray, covariates: dict[Any, Any]) -> np.ndarray:
         """The pieces side by side: (time, feature)."""
         values = [piece.values for piece in self.pieces(time, covariates)]
         return np.hstack([np.empty((len(time), 0)), *values])
@@ -149,9 +160,35 @@ class HazardDesign:
         pairs = [(piece.column, term) for piece in self._probed for term in piece.terms]
         return np.array(pairs, int).reshape(-1, 2).T
 
-    def modifiers(self, cohort: Cohort, subjects: np.ndarray) -> dict[str, np.ndarray]:
+    def modifiers(self, cohort: Cohort, subjects: np.ndarray) -> dict[Any, Any]:
         """The covariates that ``pieces`` needs, for those subjects."""
-        return {by: cohort.covariates[by][subjects] for by in self.interactions}
+        drifts = {("drift", text): Drift(cohort.steps[text], subjects) for text in self.drifting}
+        return {by: cohort.covariates[by][subjects] for by in self.interactions} | drifts
+
+    @cached_property
+    def drifting(self) -> dict[str, list[float]]:
+        """The formulas whose changes reach this hazard, and how long after a change it is rough."""
+        delays = {self.formula: [0.0]} if self.drifts else {}
+        for link, marker, *_ in self.links:
+            if isinstance(link, Association) and marker.drifts:
+                jump: Any = one_step(1, 1.0, 1)
+                delays.setdefault(str(marker.spec.covariates), []).extend(link.lagged_breaks(jump))
+        return {formula: sorted(set(after)) for formula, after in delays.items()}
+
+    def personal_breaks(self, cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
+        """Sorted (subject, time) at which a subject's own covariates make the hazard rough."""
+        found = [np.empty(0, complex)]
+        for formula, delays in self.drifting.items():
+            steps = cohort.steps[formula]
+            later = ~steps.is_first()
+            found += [steps.subject[later] + 1j * (steps.time[later] + delay) for delay in delays]
+        pairs = np.unique(np.concatenate(found))
+        return pairs.real.astype(int), pairs.imag
+
+    @property
+    def is_personal(self) -> bool:
+        """Whether the baseline's basis or the pieces differ between subjects."""
+        return bool(self.strata or self.interactions or self.drifting)
 
     @cached_property
     def interactions(self) -> list[str]:
@@ -171,9 +208,12 @@ class HazardDesign:
     @cached_property
     def _probed(self) -> list[Piece]:
         time = np.r_[np.geomspace(1e-6, 1, 30), np.linspace(0.01, 4, 170)] * self.span[1]
-        return self.pieces(
-            time, {by: np.ones((200, len(self.means[by]))) for by in self.interactions}
-        )
+        covariates: dict[Any, Any] = {
+            by: np.ones((200, len(self.means[by]))) for by in self.interactions
+        }
+        for formula in self.drifting:
+            covariates["drift", formula] = one_step(len(self.means[formula]), self.span[1] / 2, 200)
+        return self.pieces(time, covariates)
 
     @cached_property
     def is_constant(self) -> bool:

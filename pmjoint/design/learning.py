@@ -9,13 +9,15 @@ import pandas as pd
 from pmjoint.components.associations import Association
 from pmjoint.components.base import require_count, require_kind
 from pmjoint.components.baselines import Piecewise
-from pmjoint.data import Coding, Histories, JointData, label_of, some
+from pmjoint.components.families import Ordinal
+from pmjoint.data import Coding, Histories, JointData, changes, label_of, some
 from pmjoint.data.rank import rank_problems
 from pmjoint.design.cohort import Cohort, Visits
-from pmjoint.design.markers import MarkerDesign
-from pmjoint.design.model import Design, formulas, measurements
+from pmjoint.design.markers import MarkerDesign, trials_formula
+from pmjoint.design.model import Design, formulas
+from pmjoint.design.reading import coded_visits, read
 from pmjoint.errors import DataError, DataWarning, SpecError
-from pmjoint.spec import Hazard, JointSpec
+from pmjoint.spec import Hazard, JointSpec, Marker
 
 MAX_BASELINE_TERMS = 1_000
 
@@ -23,21 +25,55 @@ MAX_BASELINE_TERMS = 1_000
 def uncentred(spec: JointSpec, data: Histories, span: tuple[float, float]) -> Design:
     """A design whose reference subject has every term at zero. ``spec`` must be resolved."""
     strata = [hazard.strata for hazard in spec.hazards if hazard.strata]
-    columns = [column for text in formulas(spec) for column in Coding.columns_of(text)]
-    frame = data.subject_covariates(dict.fromkeys([*columns, *strata]))
-    codings = {
-        text: Coding.learn(text, frame, isinstance(data, JointData)) for text in formulas(spec)
-    }
+    changing, trials = _changing(spec, data), set(map(trials_formula, spec.markers))
+    columns = [
+        c for text in formulas(spec) if text not in changing for c in Coding.columns_of(text)
+    ]
+    frame, codings = data.subject_covariates(dict.fromkeys([*columns, *strata])), {}
+    for text in formulas(spec):
+        rows = (
+            changes(data, Coding.columns_of(text), changing[text]).frame
+            if text in changing
+            else frame
+        )
+        codings[text] = Coding.learn(text, rows, isinstance(data, JointData) and text not in trials)
     return Design(
         spec,
         data.layout,
         codings,
         {text: np.zeros(len(coding.names)) for text, coding in codings.items()},
         {name: tuple(map(label_of, frame[name].factorize(sort=True)[1])) for name in strata},
-        (0.0,) * len(spec.markers),
+        ((0.0, 1.0),) * len(spec.markers),
         tuple((0.0,) * len(hazard.links) for hazard in spec.hazards),
         span,
+        changing,
     )
+
+
+def _changing(spec: JointSpec, data: Histories) -> dict[str, str]:
+    """Markers' covariates may change between visits, and hazards' between periods."""
+    periods = data.periods.rows if data.periods else None
+    dated = [t for t in formulas(spec) if periods and any(map(periods.has, Coding.columns_of(t)))]
+    markers, hazards = (
+        [str(part.covariates) for part in parts] for parts in (spec.markers, spec.hazards)
+    )
+    links = [
+        link for hazard in spec.hazards for link in hazard.links if isinstance(link, Association)
+    ]
+    interactions = [str(part.by) for part in [*links, *(m.trajectory for m in spec.markers)]]  # type: ignore[attr-defined]
+    if misplaced := [text for text in dated if text in markers + interactions]:
+        raise SpecError(
+            f"{misplaced[0]!r} reads the periods, which only a hazard's covariates may. A marker's "
+            "changing covariates go in the visits."
+        )
+    visited = [text for text in markers if any(map(data.varies, Coding.columns_of(text)))]
+    for text in set(visited) & {*hazards, *interactions}:
+        raise DataError(
+            f"{text!r} changes between visits, which a marker's covariates may, but is also used "
+            "where it must not change. Give its starting value another column, or use periods=."
+        )
+    trials = filter(None, map(trials_formula, spec.markers))
+    return dict.fromkeys([*visited, *trials], "visits") | dict.fromkeys(dated, "periods")
 
 
 def learn(spec: JointSpec, data: JointData) -> tuple[Design, Cohort]:
@@ -46,16 +82,13 @@ def learn(spec: JointSpec, data: JointData) -> tuple[Design, Cohort]:
     possible = data.possible(spec.causes)
     known = possible & ~data.is_unknown[:, None]
     span = (_origin(spec, data), float(data.exit.max()))
-    markers = [
-        marker.replace(trajectory=marker.trajectory.resolve(_measured(data, marker.name).time))
-        for marker in spec.markers
-    ]
+    markers = [_resolved(marker, data) for marker in spec.markers]
     hazards = [
         hazard.replace(baseline=hazard.baseline.resolve(data.exit[known[:, k]], *span))
         for k, hazard in enumerate(spec.hazards)
     ]
     design = uncentred(spec.replace(markers=markers, hazards=hazards), data, span)
-    cohort = design.read(data)
+    cohort = read(design, data)
 
     curves = {
         marker.spec.name: (marker, visits, _mean_state(marker, cohort, visits))
@@ -68,10 +101,11 @@ def learn(spec: JointSpec, data: JointData) -> tuple[Design, Cohort]:
         marker, visits, state = curves[link.marker]
         return float(link.lagged_features(marker.curve, visits.time).mean(axis=0) @ state)
 
+    working = [marker.working(cohort, visits) for marker, visits, _ in curves.values()]
     design = replace(
         design,
         means={text: matrix.mean(axis=0) for text, matrix in cohort.covariates.items()},
-        centres=tuple(float(visits.value.mean()) for visits in cohort.visits),
+        centres=tuple((float(y.mean()), float(y.std())) for y in working),
         references=tuple(tuple(map(reference, hazard.links)) for hazard in hazards),
     )
     for k, (given, hazard) in enumerate(zip(spec.hazards, design.hazards, strict=True)):
@@ -80,7 +114,12 @@ def learn(spec: JointSpec, data: JointData) -> tuple[Design, Cohort]:
         )
         _refuse_absorbed(hazard.spec, hazard.labels, cohort)
         coding = design.codings[hazard.formula]
-        levels = coding.factor_levels(data.subject_covariates(coding.columns))
+        frame = changes(data, coding.columns, "periods" if hazard.drifts else "").frame
+        if hazard.drifts:
+            frame = frame.take(
+                cohort.steps[hazard.formula].row(np.arange(len(cohort)), cohort.exit)
+            )
+        levels = coding.factor_levels(frame)
         _warn_of_thin_data(given, hazard.spec, levels, known[:, k])
     return design, cohort
 
@@ -92,11 +131,14 @@ def _origin(spec: JointSpec, data: JointData) -> float:
     return earliest if spec.origin is None else float(spec.origin)
 
 
-def _measured(data: JointData, name: str) -> Visits:
-    visits = measurements(data, name)
-    if len(np.unique(visits.value)) < 2:
-        raise DataError(f"The marker {name!r} has fewer than two distinct values.")
-    return visits
+def _resolved(marker: Marker, data: JointData) -> Marker:
+    if isinstance(marker.family, Ordinal):
+        labels = sorted(set(data.marker_labels(marker.name)) - {None})
+        marker = marker.replace(family=marker.family.resolve(labels))
+    visits = coded_visits(data, marker)
+    if len(np.unique(marker.family.bracket(visits.value)[1])) < 2:
+        raise DataError(f"The marker {marker.name!r} has fewer than two distinct values.")
+    return marker.replace(trajectory=marker.trajectory.resolve(visits.time))
 
 
 def _mean_state(marker: MarkerDesign, cohort: Cohort, visits: Visits) -> np.ndarray:
@@ -107,9 +149,10 @@ def _mean_state(marker: MarkerDesign, cohort: Cohort, visits: Visits) -> np.ndar
     if problems := rank_problems(matrix[:, plain], labels):
         raise DataError(*(f"In the marker {marker.spec.name!r}: {text}" for text in problems))
     coef = np.zeros(len(marker.labels))
-    coef[np.r_[0, plain]] = least_squares(matrix[:, plain], visits.value)
+    coef[np.r_[0, plain]] = least_squares(matrix[:, plain], marker.working(cohort, visits))
     typical = marker.covariates(cohort)[visits.subject].mean(axis=0)
-    return np.bincount(marker.column_of, coef * typical, minlength=len(marker.state))
+    typical[marker.drifting] = matrix[:, marker.drifting].mean(axis=0)
+    return np.bincount(marker.column_of, coef * typical, minlength=len(marker.column_names))
 
 
 def least_squares(matrix: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -122,7 +165,8 @@ def least_squares(matrix: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 def _refuse_absorbed(hazard: Hazard, labels: list[str], cohort: Cohort) -> None:
     if hazard.strata and labels:
-        codes, matrix = cohort.strata[hazard.strata], cohort.covariates[str(hazard.covariates)]
+        subject, matrix = cohort.distinct_rows(str(hazard.covariates))
+        codes = cohort.strata[hazard.strata][subject]
         indicators = pd.get_dummies(codes, drop_first=True, dtype=float).to_numpy()
         names = [f"stratum {j + 2} of {hazard.strata}" for j in range(indicators.shape[1])]
         if problems := rank_problems(np.hstack([indicators, matrix]), [*names, *labels]):

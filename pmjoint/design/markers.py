@@ -5,9 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
+from pmjoint.components.families import Extra, Normal
 from pmjoint.components.trajectories import Curve
-from pmjoint.data import Coding
+from pmjoint.data import Coding, check_formula
 from pmjoint.design.cohort import Cohort, Visits
+from pmjoint.design.drift import Drift
 from pmjoint.spec import Marker
 
 
@@ -16,7 +18,8 @@ class MarkerDesign:
     """A subject's curve is ``centre + curve.value(t) @ state``.
 
     Each population coefficient adds itself, times a covariate, to one column of the state, and
-    each random effect adds itself to one.
+    each random effect adds itself to one. If the covariates change between visits (``drifts``),
+    further columns hold their coefficients, and their basis is the change since the first visit.
     """
 
     spec: Marker
@@ -24,6 +27,8 @@ class MarkerDesign:
     time: str
     codings: dict[str, Coding]
     centre: float
+    spread: float
+    drifts: bool
     first_state: int
     first_effect: int
 
@@ -37,7 +42,39 @@ class MarkerDesign:
 
     @cached_property
     def state(self) -> np.ndarray:
-        return self.first_state + np.arange(len(self.column_names))
+        return self.first_state + np.arange(len(self.column_names) + len(self.drifting))
+
+    @cached_property
+    def drifting(self) -> np.ndarray:
+        """The coefficients of covariates that change."""
+        count = len(self.codings[str(self.spec.covariates)].names) * self.drifts
+        return 1 + len(self.spec.trajectory.fixed_terms()) + np.arange(count)
+
+    @cached_property
+    def extras(self) -> dict[str, Extra]:
+        return self.spec.family.extras(self.spread)
+
+    @property
+    def is_gaussian(self) -> bool:
+        return self.spec.family.replace(priors={}) == Normal()
+
+    def basis(self, cohort: Cohort, subjects: np.ndarray, time: np.ndarray) -> np.ndarray:
+        """The weights on the state's columns at each subject's time."""
+        if not self.drifts:
+            return self.curve.value(time)
+        drift = Drift(cohort.steps[str(self.spec.covariates)], subjects)
+        return np.hstack([self.curve.value(time), drift.value(time)])
+
+    def trials(self, cohort: Cohort, subjects: np.ndarray, time: np.ndarray) -> np.ndarray:
+        if formula := trials_formula(self.spec):
+            first = cohort.covariates[formula][subjects]
+            return (first + Drift(cohort.steps[formula], subjects).value(time))[:, 0]
+        return np.full(len(time), getattr(self.spec.family, "trials", 1), float)
+
+    def working(self, cohort: Cohort, visits: Visits) -> np.ndarray:
+        return self.spec.family.working(
+            visits.value, self.trials(cohort, visits.subject, visits.time)
+        )
 
     @cached_property
     def random(self) -> np.ndarray:
@@ -83,13 +120,17 @@ class MarkerDesign:
 
     def matrix(self, cohort: Cohort, visits: Visits) -> np.ndarray:
         """The usual fixed-effects matrix: (visit, coefficient)."""
-        basis = self.curve.value(visits.time)
-        return self.covariates(cohort)[visits.subject] * basis[:, self.column_of]
+        basis = self.basis(cohort, visits.subject, visits.time)
+        matrix = self.covariates(cohort)[visits.subject] * basis[:, self.column_of]
+        matrix[:, self.drifting] += basis[:, len(self.column_names) :]
+        return matrix
 
-    def means(self, states: np.ndarray, visits: Visits) -> np.ndarray:
-        """The curves at those visits, (..., visit), from its own ``states`` (..., subject, column)."""
-        basis = self.curve.value(visits.time)
-        return self.centre + np.einsum("vc,...vc->...v", basis, states[..., visits.subject, :])
+    def curves(
+        self, cohort: Cohort, states: np.ndarray, subjects: np.ndarray, time: np.ndarray
+    ) -> np.ndarray:
+        """On the link scale, (..., visit), from all the ``states`` (..., subject, column)."""
+        own = states[..., self.state][..., subjects, :]
+        return self.centre + np.einsum("vc,...vc->...v", self.basis(cohort, subjects, time), own)
 
     def states(self, cohort: Cohort, coef: np.ndarray, effects: np.ndarray) -> np.ndarray:
         """(..., subject, column) from ``coef`` (..., coefficient) and all ``effects``."""
@@ -97,4 +138,11 @@ class MarkerDesign:
         states = self.covariates(cohort) @ placed
         states[..., self.random] += effects[..., self.effects]
         states[..., 0] -= self.centre
+        states[..., len(self.column_names) :] = coef[..., None, self.drifting]
         return states
+
+
+def trials_formula(marker: Marker) -> str:
+    """A column of binomial trials is read like a covariate that changes between visits."""
+    trials = getattr(marker.family, "trials", 1)
+    return check_formula([trials]) if isinstance(trials, str) else ""

@@ -1,7 +1,7 @@
 """A spec with everything that it learnt from the training data, and nothing about any subject."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
@@ -9,18 +9,19 @@ import numpy as np
 
 from pmjoint.components.associations import Association, SharedEffects
 from pmjoint.components.base import from_record, to_record
-from pmjoint.data import Coding, Histories, JointData, Layout, label_key, label_of, some
-from pmjoint.design.cohort import Cohort, Visits
+from pmjoint.data import Coding, Layout
+from pmjoint.design.cohort import Cohort
 from pmjoint.design.hazards import HazardDesign
-from pmjoint.design.markers import MarkerDesign
-from pmjoint.errors import DataError, SpecError
+from pmjoint.design.markers import MarkerDesign, trials_formula
+from pmjoint.errors import SpecError
 from pmjoint.spec import JointSpec
 
 
 @dataclass(frozen=True)
 class Design:
-    """``span`` is the follow-up. ``centres`` has each marker's mean, and ``references`` the
-    typical value of each hazard's associations; with ``means`` they define the reference subject.
+    """``span`` is the follow-up. ``centres`` has each marker's mean and SD on its link scale, and
+    ``references`` the typical value of each hazard's associations; with ``means`` they define the
+    reference subject. ``changing`` says where the formulas whose covariates change find them.
 
     The likelihood's parameters are one vector, in the user's units, laid out by ``slices``.
     """
@@ -30,19 +31,20 @@ class Design:
     codings: dict[str, Coding]
     means: dict[str, np.ndarray]
     strata: dict[str, tuple[str, ...]]
-    centres: tuple[float, ...]
+    centres: tuple[tuple[float, float], ...]
     references: tuple[tuple[float, ...], ...]
     span: tuple[float, float]
+    changing: dict[str, str]
 
     @cached_property
     def slugs(self) -> list[str]:
         """Legal, distinct variable names for the markers, then the causes."""
-        slugs = ["effect"]
+        slugs = ["effect", "masking"]
         for label in [*(marker.name for marker in self.spec.markers), *self.spec.causes]:
             stem = re.sub(r"\W+", "_", label).strip("_")[:60] or "unnamed"
             options = (stem + f"_{n}" * (n > 1) for n in range(1, len(slugs) + 2))
             slugs.append(next(slug for slug in options if slug not in slugs))
-        return slugs[1:]
+        return slugs[2:]
 
     @cached_property
     def markers(self) -> list[MarkerDesign]:
@@ -50,7 +52,10 @@ class Design:
         state = effect = 0
         for spec, slug, centre in zip(self.spec.markers, self.slugs, self.centres, strict=False):
             time = self.layout.time or "time"
-            designs.append(MarkerDesign(spec, slug, time, self.codings, centre, state, effect))
+            drifts = spec.covariates in self.changing
+            designs.append(
+                MarkerDesign(spec, slug, time, self.codings, *centre, drifts, state, effect)
+            )
             state, effect = state + len(designs[-1].state), effect + len(designs[-1].random)
         return designs
 
@@ -73,6 +78,7 @@ class Design:
             HazardDesign(
                 spec, slug, self.codings, self.means, references,
                 self.strata.get(spec.strata or "", ()), markers, self._effect_columns, self.span,
+                spec.covariates in self.changing,
             )
             for spec, slug, references in zip(
                 self.spec.hazards, self.slugs[len(markers) :], self.references, strict=True
@@ -98,15 +104,17 @@ class Design:
 
     @cached_property
     def slices(self) -> dict[str, np.ndarray]:
-        """The positions of each block. ``sigma`` is a log, ``baseline`` holds the coefficients of
-        the log hazard, and ``precision`` is Γ⁻¹ by rows."""
+        """The positions of each block. A family's parameters and the masking odds are logs,
+        ``baseline`` holds the coefficients of the log hazard, and ``precision`` is Γ⁻¹ by rows."""
         sizes: dict[str, int] = {}
         for marker in self.markers:
-            sizes |= {f"{marker.slug}_coef": len(marker.labels), f"{marker.slug}_sigma": 1}
+            sizes[f"{marker.slug}_coef"] = len(marker.labels)
+            sizes |= {f"{marker.slug}_{n}": len(e.labels or "1") for n, e in marker.extras.items()}
         for hazard in self.hazards:
             sizes[f"{hazard.slug}_coef"] = len(hazard.labels)
             sizes[f"{hazard.slug}_association"] = len(hazard.association_labels)
             sizes[f"{hazard.slug}_baseline"] = len(hazard.baseline_labels)
+        sizes["masking_odds"] = len(self.hazards) * bool(self.spec.masking)
         sizes["precision"] = self.n_effects**2
         ends = np.cumsum(list(sizes.values()))
         return dict(zip(sizes, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
@@ -117,6 +125,14 @@ class Design:
 
     def at(self, part: MarkerDesign | HazardDesign, name: str) -> np.ndarray:
         return self.slices[f"{part.slug}_{name}"]
+
+    def piece_parameters(self, hazard: HazardDesign) -> np.ndarray:
+        return np.r_[self.at(hazard, "association"), self.at(hazard, "coef")]
+
+    def extras(self, marker: MarkerDesign, parameters: np.ndarray) -> dict[str, np.ndarray]:
+        """A family's own parameters, shaped to broadcast against (..., visit)."""
+        values = {name: np.exp(parameters[..., self.at(marker, name)]) for name in marker.extras}
+        return {n: v[..., None, :] if marker.extras[n].labels else v for n, v in values.items()}
 
     def states(
         self, cohort: Cohort, parameters: np.ndarray, effects: np.ndarray, offsets: Any = None
@@ -130,44 +146,6 @@ class Design:
             curve[..., 0] += offsets[..., index]
         bare = effects[..., self.effect_of[sum(len(marker.state) for marker in self.markers) :]]
         return np.concatenate([*curves, bare], axis=-1)
-
-    @property
-    def columns(self) -> list[str]:
-        """The data columns that hold covariates or strata."""
-        columns = [column for coding in self.codings.values() for column in coding.columns]
-        return list(dict.fromkeys([*columns, *self.strata]))
-
-    def read(self, data: Histories, markers: bool = True) -> Cohort:
-        """Code any subjects as the training ones were. Without outcomes, all exit at the origin."""
-        frame = data.subject_covariates(self.columns)
-        covariates = {text: coding.apply(frame, data.ids) for text, coding in self.codings.items()}
-        strata = {name: self._stratum(name, frame[name], data.ids) for name in self.strata}
-        nothing = Visits(np.empty(0, int), np.empty(0), np.empty(0))
-        visits = tuple(
-            measurements(data, m.name) if markers else nothing for m in self.spec.markers
-        )
-        origin = np.full(data.n_subjects, self.span[0])
-        none = np.zeros((data.n_subjects, len(self.spec.hazards)), bool)
-        cohort = Cohort(data.ids, covariates, strata, visits, origin, origin, none)
-        if not isinstance(data, JointData):
-            return cohort
-        return replace(
-            cohort,
-            entry=origin if data.entry is None else data.entry,
-            exit=data.exit,
-            possible=data.possible(self.spec.causes, require_events=False),
-        )
-
-    def _stratum(self, name: str, values: Any, ids: np.ndarray) -> np.ndarray:
-        known = {label_key(level): code for code, level in enumerate(self.strata[name])}
-        index, found = values.factorize()
-        codes = np.array([known.get(label_key(value), -1) for value in found])[index]
-        if (codes < 0).any():
-            raise DataError(
-                f"Column {name!r} has the stratum {some(map(label_of, values[codes < 0].unique()))}, "
-                f"for id {some(ids[codes < 0])}. The fit knows {some(self.strata[name])}."
-            )
-        return codes
 
     @cached_property
     def _fingerprint(self) -> list[float]:
@@ -193,6 +171,7 @@ class Design:
             "centres": self.centres,
             "references": self.references,
             "span": self.span,
+            "changing": self.changing,
             "slugs": self.slugs,
             "fingerprint": self._fingerprint,
         }
@@ -206,9 +185,10 @@ class Design:
             {coding.formula: coding for coding in codings},
             {c.formula: np.array(m, float) for c, m in zip(codings, record["means"], strict=True)},
             {name: tuple(levels) for name, levels in record["strata"].items()},
-            tuple(record["centres"]),
+            tuple(map(tuple, record["centres"])),
             tuple(map(tuple, record["references"])),
             tuple(record["span"]),
+            dict(record["changing"]),
         )
         if not np.allclose(design._fingerprint, record["fingerprint"], rtol=1e-8, atol=0):
             raise SpecError(
@@ -218,14 +198,10 @@ class Design:
         return design
 
 
-def measurements(data: Histories, name: str) -> Visits:
-    values = data.marker(name)
-    seen = ~np.isnan(values)
-    return Visits(data.visit_subject[seen], data.visit_time[seen], values[seen])
-
-
 def formulas(spec: JointSpec) -> list[str]:
-    found = [text for m in spec.markers for text in (m.covariates, m.trajectory.by)]
+    found = [
+        text for m in spec.markers for text in (m.covariates, m.trajectory.by, trials_formula(m))
+    ]
     for hazard in spec.hazards:
         found += [hazard.covariates, *(getattr(link, "by", "") for link in hazard.links)]
     return list(dict.fromkeys(map(str, ["", *found])))

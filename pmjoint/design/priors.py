@@ -48,16 +48,19 @@ class Free:
     link: str = "identity"
     effect: int | None = None
     stated: str = ""  # the prior in words, where several coordinates make it up together
+    is_given: bool = False
+    power: int = 1  # the prior of a "rate" is on this power of it
 
 
 @dataclass(frozen=True)
 class Block:
-    """``parameters[positions] = mixing @ free``."""
+    """``parameters[positions] = mixing @ free + fixed``."""
 
     name: str
     positions: np.ndarray
     free: list[Free]
     mixing: np.ndarray = field(repr=False)
+    fixed: Any = 0.0
 
 
 def spreads(matrix: np.ndarray) -> np.ndarray:
@@ -76,7 +79,7 @@ def column_units(marker: MarkerDesign, visits: Visits) -> np.ndarray:
     size[marker.n_plain :] = np.sqrt((size[marker.n_plain :] ** 2).sum())
     if not size.all():
         raise SpecError(f"Every knot of the marker {marker.spec.name!r} is after its last visit.")
-    return visits.value.std() / size
+    return marker.spread / size
 
 
 def _override(
@@ -90,7 +93,10 @@ def _override(
             scale = Scale(f"{name}_{type(prior).__name__.lower()}", prior)
             free[j] = replace(free[j], prior=scale)
         elif prior is not None:
-            free[j], rows[j] = Free(labels[j], prior, free[j].unit, starts[j]), np.eye(len(free))[j]
+            free[j], rows[j] = (
+                Free(labels[j], prior, free[j].unit, starts[j], is_given=True),
+                np.eye(len(free))[j],
+            )
     return free, np.linalg.inv(rows)
 
 
@@ -108,11 +114,11 @@ def _refuse_key(priors: Mapping[str, Any], key: str, reason: str) -> None:
 
 
 def marker_block(design: Design, marker: MarkerDesign, cohort: Cohort, visits: Visits) -> Block:
-    matrix, labels, spread = marker.matrix(cohort, visits), marker.labels, visits.value.std()
+    matrix, labels, spread = marker.matrix(cohort, visits), marker.labels, marker.spread
     plain = np.flatnonzero(marker.column_of < marker.n_plain)[1:]
     units, starts = np.full(len(labels), column_units(marker, visits)[-1]), np.zeros(len(labels))
     units[0], units[plain] = spread, spread / spreads(matrix[:, plain])
-    starts[np.r_[0, plain]] = least_squares(matrix[:, plain], visits.value)
+    starts[np.r_[0, plain]] = least_squares(matrix[:, plain], marker.working(cohort, visits))
 
     # Each time term's prior refers to its value at the mean of the by= covariates.
     centring, typical = np.eye(len(labels)), marker.covariates(cohort).mean(axis=0)
@@ -202,7 +208,7 @@ def over_follow_up(hazard: HazardDesign) -> np.ndarray:
 
 def hazard_block(design: Design, hazard: HazardDesign, cohort: Cohort) -> Block:
     """The covariates' coefficients, then the associations."""
-    matrix, n_coef = cohort.covariates[hazard.formula], len(hazard.labels)
+    matrix, n_coef = cohort.distinct_rows(hazard.formula)[1], len(hazard.labels)
     free = [
         Free(label, normal(0, WEAK / spread), 1 / spread)
         for label, spread in zip(hazard.labels, spreads(matrix), strict=True)
@@ -255,7 +261,7 @@ def _shared_free(link: LinkDesign, units: np.ndarray, given: list[Any]) -> list[
     if any(isinstance(prior, Shrinkage) for prior in star):
         raise SpecError('Give shrinkage for SharedEffects as its "coef" prior; it acts on α*.')
     return [
-        Free(f"α* of {label}", prior or normal(0, WEAK), 1.0, effect=effect)
+        Free(f"α* of {label}", prior or normal(0, WEAK), 1.0, effect=effect, is_given=bool(prior))
         for label, prior, effect in zip(link.labels, star, link.marker.effects, strict=True)
     ]
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pmjoint.design.cohort import Cohort, Visits
+from pmjoint.design.drift import Steps
 from pmjoint.design.model import Design
 from pmjoint.errors import StorageError
 
@@ -38,6 +39,9 @@ def cohort_arrays(cohort: Cohort) -> dict[str, np.ndarray]:
         "pmjoint_possible": cohort.possible.astype(float),
     }
     arrays |= {f"pmjoint_visits_{m}": np.column_stack(v) for m, v in enumerate(cohort.visits)}
+    arrays |= {
+        f"pmjoint_steps_{j}": np.column_stack(s) for j, s in enumerate(cohort.steps.values())
+    }
     return {name: array for name, array in arrays.items() if array.size}
 
 
@@ -48,6 +52,8 @@ def read_cohort(design: Design, ids: np.ndarray, arrays: Mapping[Any, Any]) -> C
     tables = [
         np.asarray(arrays[f"pmjoint_visits_{m}"]).T.copy() for m in range(len(design.markers))
     ]
+    changing = [text for text in design.codings if text in design.changing]
+    steps = {text: np.asarray(arrays[f"pmjoint_steps_{j}"]) for j, text in enumerate(changing)}
     return Cohort(
         ids,
         dict(zip(design.codings, np.split(matrix, ends[:-1], axis=1), strict=True)),
@@ -56,4 +62,8 @@ def read_cohort(design: Design, ids: np.ndarray, arrays: Mapping[Any, Any]) -> C
         entry,
         exit,
         np.asarray(arrays["pmjoint_possible"]) > 0,
+        {
+            text: Steps(rows[:, 0].astype(int), rows[:, 1].copy(), rows[:, 2:])
+            for text, rows in steps.items()
+        },
     )

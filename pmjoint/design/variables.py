@@ -13,12 +13,27 @@ def variable_labels(design: Design) -> dict[str, list[str] | None]:
     """The variables that define a model, bar Γ, with their terms. None marks a single number."""
     labels: dict[str, list[str] | None] = {}
     for marker in design.markers:
-        labels |= {f"{marker.slug}_coef": marker.labels, f"{marker.slug}_sigma": None}
+        labels[f"{marker.slug}_coef"] = marker.labels
+        labels |= {f"{marker.slug}_{name}": extra.labels for name, extra in marker.extras.items()}
     for hazard in design.hazards:
         labels[f"{hazard.slug}_coef"] = hazard.labels
         labels[f"{hazard.slug}_association"] = hazard.association_labels
         labels[f"{hazard.slug}_baseline"] = hazard.baseline_labels
+    labels["masking_odds"] = list(design.spec.causes) * bool(design.spec.masking)
     return {name: terms for name, terms in labels.items() if terms != []}
+
+
+def _logged(design: Design) -> list[str]:
+    return ["masking_odds", *(f"{m.slug}_{name}" for m in design.markers for name in m.extras)]
+
+
+def reported(design: Design, name: str, values: Any, xp: Any = np) -> Any:
+    """A variable from its part of the vector. ``xp`` is NumPy or PyTensor."""
+    for hazard in design.hazards:
+        if name == f"{hazard.slug}_baseline":
+            return baseline_values(hazard, values, xp)
+    values = values[..., 0] if variable_labels(design)[name] is None else values
+    return xp.exp(values) if name in _logged(design) else values
 
 
 def _links(hazard: HazardDesign) -> tuple[np.ndarray, np.ndarray]:
@@ -55,16 +70,11 @@ def defining_names(design: Design) -> list[str]:
 
 def parameter_vector(design: Design, variables: Mapping[str, np.ndarray]) -> np.ndarray:
     """(..., parameter), from the defining variables with any leading dimensions."""
-    parts = []
-    for marker in design.markers:
-        parts += [
-            variables[f"{marker.slug}_coef"],
-            np.log(variables[f"{marker.slug}_sigma"])[..., None],
-        ]
-    for hazard in design.hazards:
-        names = [name for name in ("coef", "association") if len(design.at(hazard, name))]
-        parts += [variables[f"{hazard.slug}_{name}"] for name in names]
-        parts.append(baseline_coefficients(hazard, variables[f"{hazard.slug}_baseline"]))
+    parts, hazards = [], {f"{hazard.slug}_baseline": hazard for hazard in design.hazards}
+    for name, terms in variable_labels(design).items():
+        values = np.asarray(variables[name]) if terms else np.asarray(variables[name])[..., None]
+        values = baseline_coefficients(hazards[name], values) if name in hazards else values
+        parts.append(np.log(values) if name in _logged(design) else values)
     if design.markers:
         inverse = np.tril(np.linalg.inv(variables["effect_chol"]))
         parts.append(inverse.reshape(*inverse.shape[:-2], -1))
@@ -89,12 +99,9 @@ def move_baselines(design: Design, parameters: np.ndarray, sign: int) -> np.ndar
 
 def named_variables(design: Design, parameters: np.ndarray) -> dict[str, np.ndarray]:
     """The inverse of ``parameter_vector``."""
-    variables = {name: parameters[..., design.slices[name]] for name in variable_labels(design)}
-    for marker in design.markers:
-        variables[f"{marker.slug}_sigma"] = np.exp(variables[f"{marker.slug}_sigma"][..., 0])
-    for hazard in design.hazards:
-        name = f"{hazard.slug}_baseline"
-        variables[name] = baseline_values(hazard, variables[name])
+    variables = {
+        n: reported(design, n, parameters[..., design.slices[n]]) for n in variable_labels(design)
+    }
     return variables | (
         {"effect_chol": cholesky_factor(design, parameters)} if design.markers else {}
     )

@@ -6,6 +6,7 @@ import numba
 import numpy as np
 
 from pmjoint.numerics import program as pg
+from pmjoint.numerics.densities import step_function
 from pmjoint.numerics.lanes import WIDTH, exp, helper, lanes, sqrt, view
 
 Array = Any  # arrays of lanes have no Python type
@@ -34,7 +35,7 @@ def _table(integers: Array, which: int) -> Array:
 def unpack(reals: Array, integers: Array) -> Tables:
     split = np.int64(integers[pg.N_POOL]) * WIDTH
     return Tables(
-        _table(integers, pg.STEPS).reshape((-1, pg.EXPONENTIATE + 1)),
+        _table(integers, pg.STEPS).reshape((-1, pg.FUNCTION + 1)),
         _table(integers, pg.TERMS).reshape((-1, pg.EVENT + 1)),
         _table(integers, pg.BLOCKS).reshape((-1, pg.SIZE + 1)),
         _table(integers, pg.PAIRS).reshape((-1, 3)),
@@ -67,9 +68,10 @@ def run_steps(
 ) -> None:
     for s in range(start, stop):
         source = slot[steps[s, pg.SOURCE]]
-        if steps[s, pg.EXPONENTIATE]:
-            source = exp(source)
-            saved[first + s - start] = source
+        if steps[s, pg.FUNCTION] == pg.EXP:
+            source = saved[first + s - start] = exp(source)
+        elif steps[s, pg.FUNCTION]:
+            source, saved[first + s - start] = step_function(steps[s, pg.FUNCTION], source)
         slot[steps[s, pg.TARGET]] += pool[steps[s, pg.DATA]] * source
 
 
@@ -79,7 +81,7 @@ def reverse_steps(
 ) -> None:
     for s in range(stop - 1, start - 1, -1):
         change = pool[steps[s, pg.DATA]] * adjoint[steps[s, pg.TARGET]]
-        if steps[s, pg.EXPONENTIATE]:
+        if steps[s, pg.FUNCTION]:
             change *= saved[first + s - start]
         adjoint[steps[s, pg.SOURCE]] += change
 

@@ -7,7 +7,7 @@ import numpy as np
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.hazards import NO_COLUMN, HazardDesign
 from pmjoint.design.model import Design
-from pmjoint.numerics.quadrature import Grid
+from pmjoint.numerics.quadrature import Grid, split
 
 _DRAWS_AT_ONCE = 20
 
@@ -29,7 +29,7 @@ def predictors(
     columns, terms = hazard.feature_index
     weights = states[..., columns]
     weights[..., columns == NO_COLUMN] = 1
-    return constant, weights * parameters[:, None, design.at(hazard, "association")[terms]]
+    return constant, weights * parameters[:, None, design.piece_parameters(hazard)[terms]]
 
 
 def log_hazards(
@@ -51,6 +51,20 @@ def log_hazards(
         features = hazard.features(time, hazard.modifiers(cohort, np.arange(len(cohort))))
         logs.append(baseline.T + constant + np.einsum("ij,dij->di", features, weights))
     return np.stack(logs, axis=-1)
+
+
+def masking_logs(design: Design, cohort: Cohort, parameters: np.ndarray) -> np.ndarray:
+    """The log chance that an event of each cause is recorded as each subject's was.
+
+    It is (draw, subject, cause), and −inf for causes that are ruled out.
+    """
+    logs, odds = (
+        np.where(cohort.possible, 0.0, -np.inf)[None],
+        parameters[:, None, design.slices["masking_odds"]],
+    )
+    if not design.spec.masking:
+        return logs
+    return logs + (cohort.possible.sum(axis=1, keepdims=True) > 1) * odds - np.logaddexp(0, odds)
 
 
 class SubjectHazard(NamedTuple):
@@ -92,7 +106,7 @@ class SubjectHazard(NamedTuple):
     def log_hazard(self, subjects: np.ndarray, time: np.ndarray) -> np.ndarray:
         """``time`` is (..., subject), or (..., 1) for times that all of ``subjects`` share."""
         hazard = self.hazard
-        if hazard.strata or hazard.interactions:
+        if hazard.is_personal:
             time = np.broadcast_to(time, (*time.shape[:-1], len(subjects)))
         owner = np.broadcast_to(subjects[: time.shape[-1]], time.shape).ravel()
         baseline = hazard.baseline(time.ravel(), hazard.stratum(self.cohort)[owner]) @ self.baseline
@@ -110,6 +124,27 @@ class SubjectHazard(NamedTuple):
         """
         low, high = grid.edges[interval], grid.edges[interval + 1]
         start, stop = np.clip(start, low, high), np.clip(stop, low, high)
+        if self.hazard.drifting:
+            span, start, stop = split(
+                self.hazard.personal_breaks(self.cohort), subjects, start, stop
+            )
+            return np.bincount(
+                span,
+                self._smooth(
+                    grid,
+                    np.broadcast_to(interval, len(subjects))[span],
+                    subjects[span],
+                    start,
+                    stop,
+                ),
+                len(subjects),
+            )
+        return self._smooth(grid, interval, subjects, start, stop)
+
+    def _smooth(
+        self, grid: Grid, interval: Any, subjects: np.ndarray, start: np.ndarray, stop: np.ndarray
+    ) -> np.ndarray:
+        low, high = grid.edges[interval], grid.edges[interval + 1]
         result, count = np.zeros(len(subjects)), np.max(grid.counts[interval], initial=1)[None]
         whole = (start == low) & (stop == high) & (np.ndim(interval) == 0)
         part = ~whole & (stop > start)

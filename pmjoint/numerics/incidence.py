@@ -117,17 +117,20 @@ def paths(
     """From ``start`` (subject) to ``times`` (subject, time), on a grid that does not depend on them."""
     grid = common_grid(design.hazards, min(max(5, *orders), ORDERS[-1]), times.max(), _PARTS)
     count, n, times = int(grid.counts.max()), len(cohort), np.maximum(times, start[:, None])
-    first, last = np.searchsorted(grid.edges, start, "right") - 1, grid.interval(times)
-    moving, whole = ragged(first, last.max(axis=1))
-    subject = np.r_[moving, np.repeat(np.arange(n), times.shape[1])]
-    interval = np.r_[
-        whole, np.maximum(last, np.minimum(first, len(grid.counts) - 1)[:, None]).ravel()
-    ]
-    slots = np.r_[np.full(len(whole), -1), np.tile(np.arange(times.shape[1]), n)]
-    high = np.r_[grid.edges[whole + 1], times.ravel()]
-    order = np.lexsort((slots < 0, interval, subject))
-    subject, high = subject[order], high[order]
-    low = np.minimum(np.maximum(grid.edges[interval[order]], start[subject]), high)
+    end, first = times.max(axis=1), np.searchsorted(grid.edges, start, "right")
+    moving, edge = ragged(first, np.searchsorted(grid.edges, end))
+    stops = [(moving, grid.edges[edge])]
+    for who, when in (hazard.personal_breaks(cohort) for hazard in design.hazards):
+        inside = (when > start[who]) & (when < end[who])
+        stops.append((who[inside], when[inside]))
+    stops.append((np.repeat(np.arange(n), times.shape[1]), times.ravel()))
+    subject, high = map(np.concatenate, zip(*stops, strict=True))
+    slots = np.r_[np.full(len(high) - times.size, -1), np.tile(np.arange(times.shape[1]), n)]
+    order = np.lexsort((slots < 0, high, subject))
+    subject, high, slots = subject[order], high[order], slots[order]
+    # Each interval starts at its subject's last move, or else at the start.
+    moved = np.maximum.accumulate(np.r_[-1, np.where(slots < 0, np.arange(len(slots)), -1)[:-1]])
+    low = np.where((moved >= 0) & (subject[moved] == subject), high[moved], start[subject])
     row, time, weight = grid.nodes(low[:, None], high[:, None], np.full(len(low), count))
     owner, time = subject[row], time[:, 0]
 
@@ -149,7 +152,7 @@ def paths(
         matrix.data.astype(float),
     )
     ends = np.searchsorted(subject, np.arange(n + 1))
-    return Paths(slots[order], ends, weight[:, 0].copy(), rows, partial_sums(count), times.shape[1])
+    return Paths(slots, ends, weight[:, 0].copy(), rows, partial_sums(count), times.shape[1])
 
 
 def _in_lanes(values: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ import numpy as np
 from pmjoint.numerics import blocks as bk
 from pmjoint.numerics import program as pg
 from pmjoint.numerics.blocks import Array
+from pmjoint.numerics.densities import term_function
 from pmjoint.numerics.lanes import SOURCE_HASH, exp, helper, lanes, log, maximum, total, view
 
 VALUE, GRADIENT, GIVEN = range(3)
@@ -55,6 +56,11 @@ def _sum_terms(
                     node[_AFTER, n] += slot[terms[t, pg.AFTER]] * hazard
                 if terms[t, pg.EVENT]:
                     node[_EVENT, n] += slot[terms[t, pg.EVENT]] * hazard
+            elif terms[t, pg.KIND] > pg.SITE:
+                a, b = slot[terms[t, pg.TOTAL]], slot[terms[t, pg.AFTER]]
+                value = term_function(terms[t, pg.KIND], eta, a, b)[0]
+                node[_DENSITY, n] += slot[terms[t, pg.EVENT]] * value
+                kept[t - start, n] = eta
             else:
                 node[_DENSITY, n] += eta * (0.5 * eta - slot[terms[t, pg.TOTAL]])
                 kept[t - start, n] = eta - slot[terms[t, pg.TOTAL]]
@@ -78,6 +84,14 @@ def _reverse_terms(
     q = nodes.shape[1] - 1 if count else 0
     for t in range(start, tables.blocks[block + 1, pg.TERM_END]):
         hazard = terms[t, pg.KIND] == pg.HAZARD
+        for n in range(max(count, 1) if terms[t, pg.KIND] > pg.SITE else 0):
+            a, b, mask = terms[t, pg.TOTAL], terms[t, pg.AFTER], slot[terms[t, pg.EVENT]]
+            _, slope, d_a, d_b, _ = term_function(
+                terms[t, pg.KIND], kept[t - start, n], slot[a], slot[b]
+            )
+            kept[t - start, n] = mask * slope
+            adjoint[a] += mask * node[_DENSITY, n] * d_a
+            adjoint[b] += mask * node[_DENSITY, n] * d_b
         scale = -slot[terms[t, pg.TOTAL]] if hazard else lanes(1.0)
         mean = lanes(0.0)
         for n in range(max(count, 1)):

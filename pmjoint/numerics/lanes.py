@@ -112,6 +112,16 @@ def _log(builder: Any, x: Any) -> Any:
     return builder.select(valid, result, _full(math.nan))
 
 
+def _erfc(builder: Any, x: Any) -> Any:
+    kind = ir.FunctionType(ir.DoubleType(), [ir.DoubleType()])
+    scalar = cgutils.get_or_insert_function(builder.module, kind, "erfc")
+    for lane in map(ir.IntType(32), range(WIDTH)):
+        x = builder.insert_element(
+            x, builder.call(scalar, [builder.extract_element(x, lane)]), lane
+        )
+    return x
+
+
 def _elementwise(emit: Callable, arity: int) -> Any:
     """An intrinsic on lanes; plain floats among its arguments are broadcast."""
     signature = lanes_type(*[lanes_type] * arity)
@@ -132,6 +142,7 @@ exp = _elementwise(_exp, 1)
 log = _elementwise(_log, 1)
 """Logarithm; NaN unless the argument is positive and finite."""
 sqrt = _elementwise(lambda builder, x: _call(builder, "sqrt", x), 1)
+erfc = _elementwise(_erfc, 1)
 lanes = _elementwise(lambda builder, x: x, 1)
 maximum = _elementwise(_larger, 2)
 minimum = _elementwise(_smaller, 2)
@@ -215,7 +226,7 @@ def view(context: Any, array: Any) -> Any:
 
 
 # numba's cache watches only the file that defines a kernel, so entry points close over this too.
-_SOURCES = ("lanes.py", "program.py", "blocks.py", "kernel.py")
+_SOURCES = ("lanes.py", "program.py", "densities.py", "blocks.py", "kernel.py")
 SOURCE_HASH = hashlib.sha256(
     b"".join(Path(__file__).with_name(name).read_bytes() for name in _SOURCES)
 ).hexdigest()[:16]

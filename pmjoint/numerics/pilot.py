@@ -47,7 +47,7 @@ def _gaussian(free: Free) -> tuple[float, float]:
 
 @dataclass
 class _Coordinates:
-    """The blocks' free coordinates, each marker's log σ, then the entries of the precision's factor."""
+    """The blocks' free coordinates, then the entries of the precision's factor."""
 
     likelihood: Likelihood
     blocks: list[Block]
@@ -58,16 +58,14 @@ class _Coordinates:
         design, cohort, structure = self.likelihood.design, self.likelihood.cohort, self.structure
         q = design.n_effects
         self.free = [free for block in self.blocks for free in block.free]
-        sigmas = np.log([visits.value.std() / 2 for visits in cohort.visits])
         rows, columns = np.nonzero(np.tril(structure.correlated, -1))
         ties = np.eye(q)[:, np.unique(structure.same_sd)][structure.same_sd]
         self.mixing = linalg.block_diag(
-            *(block.mixing for block in self.blocks), np.eye(len(sigmas)), ties, np.eye(len(rows))
+            *(block.mixing for block in self.blocks), ties, np.eye(len(rows))
         )
         entries = design.slices["precision"].reshape(q, q)
         self.positions = np.concatenate([
             *(block.positions for block in self.blocks),
-            *(design.at(marker, "sigma") for marker in design.markers),
             entries.diagonal(), entries[rows, columns],
         ])  # fmt: skip
         self.diagonal = entries.diagonal()
@@ -75,10 +73,10 @@ class _Coordinates:
         logs = -np.log(structure.units / 2)[np.unique(structure.same_sd)]
         lower = 1 / structure.units[columns]
         means, sds = np.array([_gaussian(free) for free in self.free]).T
-        self.mean = np.r_[means, sigmas, logs, 0 * lower]
-        self.sd = np.r_[sds, 3 + 0 * sigmas, 1.5 + 0 * logs, 10 * lower]
+        self.mean = np.r_[means, logs, 0 * lower]
+        self.sd = np.r_[sds, 1.5 + 0 * logs, 10 * lower]
         self.start = np.r_[[free.start for free in self.free], self.mean[len(means) :]]
-        units = np.r_[[free.unit for free in self.free], 1 + 0 * sigmas, 1 + 0 * logs, 2 * lower]
+        units = np.r_[[free.unit for free in self.free], 1 + 0 * logs, 2 * lower]
         self.scale = np.minimum(units / np.sqrt(cohort.possible.any(axis=1).sum()), self.sd)
         self.star = [(j, f.effect, sds[j]) for j, f in enumerate(self.free) if f.effect is not None]
         self.restandardise(self.start)
@@ -96,6 +94,8 @@ class _Coordinates:
     def parameters(self, point: np.ndarray) -> np.ndarray:
         parameters = np.zeros(self.likelihood.design.n_parameters)
         parameters[self.positions] = self.mixing @ point
+        for block in self.blocks:
+            parameters[block.positions] += block.fixed
         parameters[self.diagonal] = np.exp(np.clip(parameters[self.diagonal], -200, 200))
         return parameters
 
@@ -124,10 +124,15 @@ def pilot_fit(likelihood: Likelihood, blocks: list[Block], structure: EffectStru
             "The likelihood cannot be computed at the first guess. Look for a custom basis that is "
             "not finite, or for values of very different sizes in one marker."
         )
-    point = climb(space.density, point, root, 30)
-    for _ in range(2):
-        sites = likelihood.sites(bare, space.parameters(point))
-        space.program = likelihood.program(likelihood.plan(orders, 0, sites))
+    gaussian = all(marker.is_gaussian for marker in likelihood.design.markers)
+    # Other families need their sites from the start, and new ones as the parameters move.
+    for turn in range(3 if gaussian else 8):
+        if turn or not gaussian:
+            sites = likelihood.sites(bare, space.parameters(point))
+            space.program = likelihood.program(likelihood.plan(orders, 0, sites))
+        if turn < 1 + 2 * (not gaussian):
+            point = climb(space.density, point, root, 30 if gaussian else 12)
+            continue
         space.restandardise(point)
         root = covariance_root(space.density, point, root, 0.03)
         previous, point = point, climb(space.density, point, root, 60)

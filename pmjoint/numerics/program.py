@@ -3,7 +3,7 @@
 A *unit* is a subject, or a subject's history up to some visit. Numbers live in *slots*, each with
 one lane per unit of the current block.
 
-- **Steps** fill the slots: ``slot[target] += data * slot[source]``, or ``exp(slot[source])``. They
+- **Steps** fill the slots: ``slot[target] += data * slot[source]``, or a function of it. They
   hold everything that is free of the random effects. Shared steps run once, before the blocks.
 - The **state** is a vector of a unit's trajectory coefficients: a fixed part, in slots, plus a
   random effect for the columns that have one. Gaussian markers are a quadratic form in it.
@@ -30,11 +30,12 @@ CONSTANT, CENSORED, WEIGHT, STATE = range(4)
 N_SHARED, N_SLOTS, N_EFFECTS, N_STATE, MAX_TERMS, MAX_NODES, MAX_STEPS, N_POOL, TABLES = range(9)
 STEPS, TERMS, BLOCKS, PAIRS, COLUMNS, UNITS, EFFECT_OF = range(7)
 # Columns of the tables.
-TARGET, SOURCE, DATA, EXPONENTIATE = range(4)
+TARGET, SOURCE, DATA, FUNCTION = range(4)
 KIND, BASE, OFFSET, LOADINGS, FIRST_COLUMN, N_COLUMNS, TOTAL, AFTER, EVENT = range(9)
 STEP_END, TERM_END, SLOT_END, N_PAIRS, FIRST_NODE, N_NODES, SIZE = range(7)
-# Kinds of term.
-HAZARD, SITE = range(2)
+# The functions of steps, and the kinds of term.
+IDENTITY, EXP, LOG, LOG_GAMMA, X_LOG_X = range(5)
+HAZARD, SITE, POISSON, BINOMIAL, BETA, STUDENT, CENSORED_NORMAL = range(7)
 
 SHARED = -1
 """The block number of steps that run once for all blocks."""
@@ -103,10 +104,15 @@ class ProgramWriter:
         return first
 
     def step(
-        self, block: ArrayLike, target: ArrayLike, source: ArrayLike, data: Any, exp: bool = False
+        self,
+        block: ArrayLike,
+        target: ArrayLike,
+        source: ArrayLike,
+        data: Any,
+        function: int = IDENTITY,
     ) -> None:
-        """Add ``data * source`` to ``target``; ``data`` is a number or (row, lane)."""
-        table = np.column_stack(np.broadcast_arrays(block, target, source, 0, int(exp)))
+        """Add ``data * function(source)`` to ``target``; ``data`` is a number or (row, lane)."""
+        table = np.column_stack(np.broadcast_arrays(block, target, source, 0, function))
         data = np.broadcast_to(np.asarray(data, float), (len(table), WIDTH))
         used = data.any(axis=1)
         self._steps.append(table[used])
@@ -159,7 +165,8 @@ class ProgramWriter:
 
         A hazard term adds ``total * exp(eta)`` to the cumulative hazard, of which
         ``after * exp(eta)`` is scored, and ``event * exp(eta)`` to the hazard at exit. A site term
-        adds ``eta * (eta / 2 - total)`` to the log density.
+        adds ``eta * (eta / 2 - total)`` to the log density. A measurement's term adds
+        ``event * term_function(kind, eta, total, after)``.
         """
         first, columns = len(self._columns), list(np.atleast_1d(columns))
         self._columns += columns

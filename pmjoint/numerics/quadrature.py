@@ -7,6 +7,7 @@ import numpy as np
 from numpy.polynomial import legendre
 from scipy import special
 
+from pmjoint.design.drift import search
 from pmjoint.design.hazards import HazardDesign
 
 ORDERS = (1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 26)
@@ -31,6 +32,18 @@ def ragged(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarra
     counts = np.maximum(stops - starts, 0)
     which = np.repeat(np.arange(len(counts)), counts)
     return which, np.arange(len(which)) - (np.cumsum(counts) - counts - starts)[which]
+
+
+def split(
+    breaks: tuple[np.ndarray, np.ndarray], subjects: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Cut spans at their subjects' own ``breaks`` (subject, time): (span of origin, low, high)."""
+    first = search(*breaks, subjects, low, "right")
+    stop = np.maximum(search(*breaks, subjects, high, "left"), first)
+    span, index = ragged(first, stop + 1)
+    times = np.r_[breaks[1], np.nan]
+    lows = np.where(index == first[span], low[span], times[index - 1])
+    return span, lows, np.where(index == stop[span], high[span], times[index])
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import numpy as np
 from pmjoint.numerics import blocks as bk
 from pmjoint.numerics import program as pg
 from pmjoint.numerics.blocks import Array
+from pmjoint.numerics.densities import term_function
 from pmjoint.numerics.lanes import SOURCE_HASH, exp, helper, lanes, maximum, sqrt, total, view
 
 _LINEAR, _B, _STATE, _SLOPE, _PULL, _WHITE, _STEP, _OUT = range(8)
@@ -34,18 +35,25 @@ def _expand(
             curvature[s, c] = 0.0
     at_exit = slot[local + pg.CENSORED]
     for t in range(start, stop):
-        if terms[t, pg.EVENT]:
+        if terms[t, pg.KIND] == pg.HAZARD and terms[t, pg.EVENT]:
             at_exit += slot[terms[t, pg.EVENT]] * exp(bk.predictor(terms, t, columns, slot, state))
     for t in range(start, stop):
-        hazard = exp(bk.predictor(terms, t, columns, slot, state))
-        bend = slot[terms[t, pg.TOTAL]] * hazard
-        slope = slot[terms[t, pg.EVENT]] * hazard / at_exit - bend
+        eta, a = bk.predictor(terms, t, columns, slot, state), slot[terms[t, pg.TOTAL]]
+        if terms[t, pg.KIND] == pg.HAZARD:
+            hazard = exp(eta)
+            bend = a * hazard
+            slope = slot[terms[t, pg.EVENT]] * hazard / at_exit - bend
+        else:
+            _, slope, _, _, bend = term_function(
+                terms[t, pg.KIND], eta, a, slot[terms[t, pg.AFTER]]
+            )
+            slope, bend = slot[terms[t, pg.EVENT]] * slope, slot[terms[t, pg.EVENT]] * bend
         first, loadings = terms[t, pg.FIRST_COLUMN], terms[t, pg.LOADINGS]
-        for a in range(terms[t, pg.N_COLUMNS]):
-            vector[_SLOPE, columns[first + a]] += slope * slot[loadings + a]
-            scaled = bend * slot[loadings + a]
-            for b in range(terms[t, pg.N_COLUMNS]):
-                curvature[columns[first + a], columns[first + b]] += scaled * slot[loadings + b]
+        for i in range(terms[t, pg.N_COLUMNS]):
+            vector[_SLOPE, columns[first + i]] += slope * slot[loadings + i]
+            scaled = bend * slot[loadings + i]
+            for j in range(terms[t, pg.N_COLUMNS]):
+                curvature[columns[first + i], columns[first + j]] += scaled * slot[loadings + j]
 
 
 @helper

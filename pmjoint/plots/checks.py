@@ -33,7 +33,7 @@ def marker_check(check: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     for index, quantile in enumerate(check["quantile"].to_numpy()):
         one = check.isel(quantile=index)
         style.band(ax, one["time"], one, index)
-        label = f"{100 * quantile:g}th percentile"
+        label = "Mean" if quantile == "mean" else f"{100 * quantile:g}th percentile"
         ax.plot(one["time"], one["observed"], linestyle="none", label=label, **style.symbol(index))
     ax.set(xlabel=style.time_label(check.time_unit), ylabel=style.plain(check.marker))
     style.legend(ax, below=True)

@@ -12,7 +12,7 @@ from pmjoint.accuracy.risks import cause_position
 from pmjoint.checks.covariates import outcome_labels
 from pmjoint.components.base import require_count
 from pmjoint.data import JointData
-from pmjoint.design.model import measurements
+from pmjoint.design.reading import measurements
 from pmjoint.plots import style
 
 

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from pymc.util import RandomState
 
 from pmjoint.data import Histories, label_key, some
+from pmjoint.design.reading import coded_visits
 from pmjoint.errors import SpecError
 from pmjoint.plots import style
 from pmjoint.posterior.fit import Fit
@@ -65,7 +66,7 @@ def prediction_updates(
         raise SpecError("Every landmark must be before the horizon. Both count from time zero.")
     size = (3.6, 3.0 if len(landmarks) == 1 else 2.0)
     axes = style.panels(axes, len(landmarks), 2, size, sharex="col", sharey="col")
-    time, value = patient.visit_time, patient.marker(name)
+    _, time, value = coded_visits(patient, fit.marker(marker).spec)
     for (history, future), landmark in zip(axes, landmarks, strict=True):
         options: Any = {"landmark": landmark, "random_seed": random_seed}
         past = np.unique(np.linspace(time.min(initial=fit.design.span[0]), landmark, _POINTS))

@@ -165,6 +165,8 @@ def _difference(first: Fit, second: Fit, markers: bool) -> str:
         return (
             f"only one has the subjects {some(np.setxor1d(a.ids.astype(str), b.ids.astype(str)))}"
         )
+    if bool(first.design.spec.masking) != bool(second.design.spec.masking):
+        return "only one scores which causes were masked. Give the other masking odds of 1"
     units = {fit.design.layout.time_unit for fit in (first, second)} - {None}
     if len(units) > 1:
         return f"their times are in {' and '.join(sorted(map(str, units)))}"

@@ -13,7 +13,7 @@ from pmjoint.design.model import Design
 from pmjoint.design.variables import baseline_coefficients
 from pmjoint.errors import FitError
 from pmjoint.numerics.effects import EffectSampler, common_noise
-from pmjoint.numerics.hazards import SubjectHazard
+from pmjoint.numerics.hazards import SubjectHazard, masking_logs
 from pmjoint.numerics.likelihood import DENSITY, NONE, SCORE, Likelihood, pointwise
 from pmjoint.numerics.quadrature import time_grid
 from pmjoint.numerics.units import Units, between_visits, likelihood_units, whole
@@ -139,11 +139,12 @@ def _conditional(
         np.zeros(len(cohort)),
         np.arange(len(cohort)),
     )
+    recorded = masking_logs(design, cohort, points.mean(axis=0)[None])[0]
     for k, mean in enumerate(SubjectHazard.means(design, cohort, points, effects, offsets)):
         hazard = mean.hazard
         typical = fit.values(f"{hazard.slug}_baseline")[:, positions].mean(axis=(0, 1))
         mean = mean._replace(baseline=baseline_coefficients(hazard, typical))
         cumulative += mean.cumulative(time_grid(hazard, fit.orders[k]), cohort.entry, cohort.exit)
         ended = everyone[cohort.possible[:, k]]
-        at_exit[ended] += np.exp(mean.log_hazard(ended, cohort.exit[ended]))
+        at_exit[ended] += np.exp(mean.log_hazard(ended, cohort.exit[ended]) + recorded[ended, k])
     return values, np.log(at_exit + ~cohort.possible.any(axis=1)) - cumulative

@@ -13,7 +13,8 @@ from pmjoint.data import label_key, some
 from pmjoint.design.cohort import Cohort
 from pmjoint.errors import DataError, SpecError
 from pmjoint.numerics.effects import EffectSampler, common_noise
-from pmjoint.numerics.hazards import log_hazards
+from pmjoint.numerics.hazards import log_hazards, masking_logs
+from pmjoint.numerics.markers import marker_values
 from pmjoint.numerics.units import whole
 from pmjoint.posterior.arrays import as_times, empty_draws
 from pmjoint.posterior.fit import Fit
@@ -90,11 +91,10 @@ def fitted_marker(
     fit, times = Fit(idata), as_times(times)
     chosen = fit.marker(marker)
 
-    def curves(*draws: Any) -> np.ndarray:
-        return (
-            chosen.centre
-            + fit.design.states(*draws)[..., chosen.state] @ chosen.curve.value(times).T
-        )
+    def curves(
+        cohort: Cohort, parameters: np.ndarray, effects: np.ndarray, offsets: Any
+    ) -> np.ndarray:
+        return marker_values(fit.design, chosen, cohort, parameters, effects, times, offsets)
 
     return _by_subject(fit, ids, draws, random_seed, "time", times, curves).rename(chosen.spec.name)
 
@@ -114,6 +114,6 @@ def cause_probabilities(idata: xr.DataTree, *, random_seed: RandomState = 0) -> 
         logs = log_hazards(
             design, cohort, cohort.exit, points, effects, fit.offsets(positions, unknown[rows])
         )
-        result[rows] = softmax(np.where(cohort.possible, logs, -np.inf), axis=-1).mean(axis=0)
+        result[rows] = softmax(logs + masking_logs(design, cohort, points), axis=-1).mean(axis=0)
     index = pd.Index(fit.cohort.ids[unknown], name=design.layout.id)
     return pd.DataFrame(result, index, pd.Index(design.spec.causes, name="cause"))

@@ -15,7 +15,7 @@ from pmjoint.posterior.fit import Fit
 
 _RATIOS = ("coef", "association", "association_star")
 _OURS = re.compile(
-    r"coef|sigma|baseline|association(_star)?|(association_\d+_|population_)?smoothing"
+    r"coef|sigma|nu|shape|precision|gaps|baseline|association(_star)?|(association_\d+_|population_)?smoothing"
     r"|(coef_)?(ridge|horseshoe)(_\d+)?"
 )
 
@@ -37,7 +37,11 @@ def _label(fit: Fit, slug: str) -> str:
 def reported_names(fit: Fit, own_only: bool = False) -> list[str]:
     """The population variables: pmjoint's, and unless ``own_only`` the user's too."""
     names = [str(name) for name, array in fit.posterior.items() if "subject" not in array.dims]
-    ours = [n for n in names if _owner(fit, n) or n in ("effect_sd", "effect_corr", "effect_chol")]
+    ours = [
+        n
+        for n in names
+        if _owner(fit, n) or n in ("effect_sd", "effect_corr", "effect_chol", "masking_odds")
+    ]
     theirs = [name for name in names if name not in ours and not re.search(r"_raw(_\d+)?$", name)]
     return ours if own_only else ours + theirs
 

@@ -9,13 +9,14 @@ from pymc.util import RandomState, get_random_generator
 
 from pmjoint.design.cohort import Cohort
 from pmjoint.errors import SpecError
-from pmjoint.numerics.effects import EffectSampler, personal_noise, personal_stream
+from pmjoint.numerics.effects import EffectSampler, personal_noise
 from pmjoint.numerics.incidence import incidences, paths
 from pmjoint.numerics.likelihood import Likelihood
+from pmjoint.numerics.markers import marker_values
 from pmjoint.numerics.units import event_free
 from pmjoint.posterior.arrays import as_times, empty_draws
 from pmjoint.posterior.fit import Fit
-from pmjoint.prediction.requests import check_reach, read_landmarks, read_patients
+from pmjoint.prediction.requests import as_known, check_reach, read_landmarks, read_patients
 
 DRAWS = 1_000
 _NUMBERS_AT_ONCE = 12_000_000
@@ -37,6 +38,7 @@ def _predict(
     *,
     visits: Any,
     subjects: Any,
+    periods: Any,
     landmark: Any,
     times: Any,
     relative: bool,
@@ -45,8 +47,13 @@ def _predict(
     random_seed: RandomState,
     only_future: bool = True,
 ) -> xr.DataArray:
-    design, cohort, times = fit.design, read_patients(fit, visits, subjects), as_times(times)
+    design, cohort, times = (
+        fit.design,
+        read_patients(fit, visits, subjects, periods),
+        as_times(times),
+    )
     landmarks = read_landmarks(fit, landmark, cohort.ids)
+    cohort = as_known(fit, cohort, landmarks)
     absolute = times + landmarks[:, None] * relative
     if only_future and (early := (absolute < landmarks[:, None]).all(axis=0)).any():
         raise SpecError(
@@ -99,6 +106,7 @@ def predict_incidence(
     *,
     landmark: Any,
     times: Any,
+    periods: Any = None,
     relative: bool = False,
     draws: int | None = None,
     average: bool = False,
@@ -115,6 +123,8 @@ def predict_incidence(
         One time, or a Series or dict of times by id.
     times
         Counted from time zero, or from each landmark if ``relative``.
+    periods
+        Hazard covariates that change, as in ``JointData``. Each patient's last row carries on.
     draws
         How many evenly spaced posterior draws to use: 1,000 by default.
     average
@@ -130,8 +140,8 @@ def predict_incidence(
     fit = Fit(idata)
     return _predict(
         fit, lambda batch: _outcomes(fit, batch)[:, :, :-1], {"cause": list(fit.design.spec.causes)},
-        visits=visits, subjects=subjects, landmark=landmark, times=times, relative=relative,
-        draws=draws, average=average, random_seed=random_seed,
+        visits=visits, subjects=subjects, periods=periods, landmark=landmark, times=times,
+        relative=relative, draws=draws, average=average, random_seed=random_seed,
     ).rename("incidence")  # fmt: skip
 
 
@@ -142,6 +152,7 @@ def predict_survival(
     *,
     landmark: Any,
     times: Any,
+    periods: Any = None,
     relative: bool = False,
     draws: int | None = None,
     average: bool = False,
@@ -151,8 +162,8 @@ def predict_survival(
     fit = Fit(idata)
     return _predict(
         fit, lambda batch: _outcomes(fit, batch)[:, :, -1], {},
-        visits=visits, subjects=subjects, landmark=landmark, times=times, relative=relative,
-        draws=draws, average=average, random_seed=random_seed,
+        visits=visits, subjects=subjects, periods=periods, landmark=landmark, times=times,
+        relative=relative, draws=draws, average=average, random_seed=random_seed,
     ).rename("survival")  # fmt: skip
 
 
@@ -165,6 +176,7 @@ def predict_marker(
     times: Any,
     marker: str | None = None,
     measurement: bool = False,
+    periods: Any = None,
     relative: bool = False,
     draws: int | None = None,
     average: bool = False,
@@ -176,18 +188,13 @@ def predict_marker(
     chosen = fit.marker(marker)
 
     def curves(batch: _Batch) -> np.ndarray:
-        states = fit.design.states(batch.cohort, batch.parameters, batch.effects)[..., chosen.state]
-        basis = chosen.curve.value(batch.times.ravel()).reshape(*batch.times.shape, -1)
-        values = chosen.centre + np.einsum("dic,itc->dit", states, basis)
-        sigma = np.exp(batch.parameters[:, fit.design.at(chosen, "sigma")[0]])
-        for i, j in np.ndindex(batch.times.shape) if measurement else ():
-            rng = personal_stream(
-                batch.seed, batch.cohort.ids[i], chosen.spec.name, batch.times[i, j]
-            )
-            values[:, i, j] = rng.normal(values[:, i, j], sigma)
-        return values
+        return marker_values(
+            fit.design, chosen, batch.cohort, batch.parameters, batch.effects, batch.times,
+            seed=batch.seed if measurement else None,
+        )  # fmt: skip
 
     return _predict(
-        fit, curves, {}, visits=visits, subjects=subjects, landmark=landmark, times=times,
-        relative=relative, draws=draws, average=average, random_seed=random_seed, only_future=False,
+        fit, curves, {}, visits=visits, subjects=subjects, periods=periods, landmark=landmark,
+        times=times, relative=relative, draws=draws, average=average, random_seed=random_seed,
+        only_future=False,
     ).rename(chosen.spec.name)  # fmt: skip

@@ -9,6 +9,7 @@ import xarray as xr
 from pmjoint.components.base import choose
 from pmjoint.data import Histories
 from pmjoint.design.cohort import Cohort
+from pmjoint.design.reading import read
 from pmjoint.design.variables import cholesky_factor, move_baselines
 from pmjoint.errors import SpecError
 from pmjoint.numerics.incidence import incidences, paths
@@ -29,7 +30,9 @@ def _read_profiles(fit: Fit, profiles: Any) -> tuple[Cohort, Any]:
     table = pd.DataFrame(profiles, index=[0]) if single else pd.DataFrame(profiles)
     layout = fit.design.layout
     numbered = table.assign(**{layout.id: np.arange(len(table))})
-    return fit.design.read(Histories(None, numbered, layout), markers=False), table.index.to_numpy()
+    return read(
+        fit.design, Histories(None, numbered, layout), markers=False
+    ), table.index.to_numpy()
 
 
 def _follow_up_times(fit: Fit, times: Any) -> np.ndarray:
@@ -95,12 +98,20 @@ def population_marker(
     result = empty_draws(
         fit.coords(positions) | {"profile": labels, "time": times}, "Ask for fewer times."
     )
-    states = fit.design.states(
-        cohort, parameters, np.zeros((len(parameters), len(cohort), fit.design.n_effects))
+    design, effects = fit.design, np.zeros((len(parameters), len(cohort), fit.design.n_effects))
+    at = np.repeat(np.arange(len(cohort)), len(times)), np.tile(times, len(cohort))
+    curves = chosen.curves(cohort, design.states(cohort, parameters, effects), *at)
+    # The curve is normal over the effects, so the link's inverse needs only one integral.
+    rows = cholesky_factor(design, parameters)[:, chosen.effects]
+    sds = np.linalg.norm(chosen.curve.value(at[1])[:, chosen.random] @ rows, axis=-1)
+    extras, trials = design.extras(chosen, parameters), chosen.trials(cohort, *at)
+    nodes = np.linspace(-10, 10, 201)
+    weights = np.exp(-(nodes**2) / 2) / np.exp(-(nodes**2) / 2).sum()
+    means = sum(
+        w * chosen.spec.family.mean(curves + z * sds, extras, trials)
+        for z, w in zip(nodes, weights, strict=True)
     )
-    result.data[:] = (
-        chosen.centre + states[..., chosen.state] @ chosen.curve.value(times).T
-    ).reshape(result.shape)
+    result.data[:] = np.reshape(means, result.shape)
     return result.rename(chosen.spec.name)
 
 

@@ -10,6 +10,7 @@ import pandas as pd
 
 from pmjoint.data import Histories, JointData, label_key, some
 from pmjoint.design.cohort import Cohort
+from pmjoint.design.reading import read
 from pmjoint.errors import DataError, ExtrapolationWarning, SpecError
 from pmjoint.posterior.arrays import as_times
 from pmjoint.posterior.fit import Fit
@@ -18,19 +19,23 @@ FURTHEST = 100
 """How many times the length of follow-up a prediction may reach."""
 
 
-def read_patients(fit: Fit, visits: Any, subjects: Any) -> Cohort:
+def read_patients(fit: Fit, visits: Any, subjects: Any, periods: Any) -> Cohort:
     """Two tables, one long one, a ``JointData``, or nothing for the fit's own subjects."""
     fit.refuse_added_terms("A prediction")
     design, layout = fit.design, fit.design.layout
+    if periods is not None and (
+        isinstance(visits, Histories) or (visits is None and subjects is None)
+    ):
+        raise SpecError("periods= goes with tables of visits and subjects.")
     if visits is None and subjects is None:
         return fit.cohort
-    data = visits if isinstance(visits, Histories) else Histories(visits, subjects, layout)
+    data = visits if isinstance(visits, Histories) else Histories(visits, subjects, layout, periods)
     units = {data.layout.time_unit, layout.time_unit} - {None}
     if len(units) > 1:
         raise DataError(
             f"The fit's times are in {layout.time_unit}, and these in {data.layout.time_unit}."
         )
-    cohort = design.read(data)
+    cohort = read(design, data)
     if design.spec.entry == "from_entry" and layout.entry_time and not isinstance(data, JointData):
         if layout.time_zero:
             raise DataError(
@@ -64,6 +69,18 @@ def read_landmarks(fit: Fit, landmark: Any, ids: np.ndarray) -> np.ndarray:
             f"{fit.design.span[0]:g}."
         )
     return values.copy()
+
+
+def as_known(fit: Fit, cohort: Cohort, landmarks: np.ndarray) -> Cohort:
+    """Covariates from visits stay at their values at the landmark. Periods are known ahead."""
+    formulas = [text for text, source in fit.design.changing.items() if source == "visits"]
+    for steps in (cohort.steps[m.spec.covariates] for m in fit.design.markers if m.drifts):  # type: ignore[index]
+        if (late := steps.time[steps.is_first()] > landmarks).any():
+            raise DataError(
+                f"Id {some(cohort.ids[late])} has no visit by the landmark, so the covariates that "
+                "change between visits are not known."
+            )
+    return cohort.known_by(formulas, landmarks)
 
 
 def check_reach(fit: Fit, latest: float, stacklevel: int) -> None:

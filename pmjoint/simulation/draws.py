@@ -119,7 +119,9 @@ def draw_values(
     """A measurement of each marker at each of its scheduled visits."""
     states, drawn = design.states(cohort, parameters, effects), []
     for marker, visits in zip(design.markers, schedules, strict=True):
-        mean = marker.means(states[:, marker.state], visits)
-        sigma = np.exp(parameters[design.at(marker, "sigma")])
-        drawn.append(visits._replace(value=rng.normal(mean, sigma)))
+        at, extras = (visits.subject, visits.time), design.extras(marker, parameters)
+        values = marker.spec.family.draw(
+            rng, marker.curves(cohort, states, *at), extras, marker.trials(cohort, *at)
+        )
+        drawn.append(visits._replace(value=values))
     return drawn

@@ -1,8 +1,7 @@
 """``simulate``: tables of visits and subjects drawn from a spec or a fit."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -14,42 +13,21 @@ from pmjoint.build.setup import prepare
 from pmjoint.components.base import choose, require_count, require_kind
 from pmjoint.components.baselines import Piecewise
 from pmjoint.data import Histories, JointData, Layout, label_key
-from pmjoint.design.cohort import Cohort, Visits
+from pmjoint.design.cohort import Visits
 from pmjoint.design.learning import learn, uncentred
 from pmjoint.design.model import Design
+from pmjoint.design.reading import read
 from pmjoint.design.variables import move_baselines, named_variables
 from pmjoint.errors import SpecError
 from pmjoint.posterior.fit import Fit
 from pmjoint.simulation import follow_up
-from pmjoint.simulation.draws import CENSORED, Outcomes, draw_outcomes, draw_values
+from pmjoint.simulation.draws import draw_outcomes, draw_values
+from pmjoint.simulation.tables import Simulation, as_tables
 from pmjoint.simulation.truth import given_parameters, prior_draw
 from pmjoint.spec import JointSpec
 
 MAX_SUBJECTS = 5_000_000
 _LAYOUT = Layout("id", "time", "event_time")
-
-
-@dataclass(frozen=True, repr=False)
-class Simulation:
-    """Simulated tables, and the truth behind them.
-
-    ``subjects`` has the covariates, the event time, ``cause`` ("censored", "unknown" or a cause)
-    and ``true_cause``. ``parameters`` are under the posterior's names, with baselines at zero.
-    """
-
-    visits: pd.DataFrame
-    subjects: pd.DataFrame
-    effects: pd.DataFrame
-    parameters: dict[str, np.ndarray]
-    _arguments: dict[str, Any] = field(default_factory=dict)
-
-    @cached_property
-    def data(self) -> JointData:
-        """The tables, ready for ``build_model``."""
-        return JointData(self.visits, self.subjects, **self._arguments)
-
-    def __repr__(self) -> str:
-        return f"Simulation({len(self.subjects):,} simulated subjects, {len(self.visits):,} visits)"
 
 
 def simulate(
@@ -60,6 +38,7 @@ def simulate(
     visits: Any = None,
     censoring: Any = None,
     entry: Any = None,
+    periods: pd.DataFrame | None = None,
     masking: float | Mapping[Any, float] = 0.0,
     after_exit: Literal["drop", "keep"] = "drop",
     random_seed: RandomState = None,
@@ -79,7 +58,9 @@ def simulate(
         their scale from data, so that needs a ``JointData``.
     visits
         Visit times: a list, an array (subject, visit) with NaN for none, or a function
-        ``(rng, n)`` that returns one.
+        ``(rng, n)`` that returns one. Or a table of ids, times and covariates that change.
+    periods
+        A start-stop table of hazard covariates that change. Each subject's last row carries on.
     censoring, entry
         When follow-up ends and starts: a number, an array, a frozen scipy distribution or a
         function ``(rng, n)``. Subjects are drawn on condition that they survive to entry.
@@ -96,13 +77,21 @@ def simulate(
     fit = Fit(source) if isinstance(source, xr.DataTree) else None
     spec: Any = fit.design.spec if fit else source
     require_kind("source, if not a fit,", spec, JointSpec, "JointSpec(markers, hazards)")
-    people = like or _people(subjects, fit.design.layout if fit else _LAYOUT)
+    table = visits if isinstance(visits, pd.DataFrame) else None
+    if like and (table is not None or periods is not None):
+        raise SpecError(
+            "A JointData brings its own covariates: give no table of visits or periods."
+        )
+    people = like or _people(table, subjects, periods, fit.design.layout if fit else _LAYOUT)
     n = people.n_subjects
     if like is None and (censoring is None or (visits is None and spec.markers)):
         raise SpecError("Give visits= and censoring=, or a JointData whose follow-up to imitate.")
     limit = None if censoring is None else follow_up.per_subject("censoring", censoring, n, rng)
     starts = None if entry is None else follow_up.per_subject("entry", entry, n, rng)
-    schedule = None if visits is None else follow_up.scheduled(visits, n, rng)
+    if table is not None:
+        schedule: Any = Visits(people.visit_subject, people.visit_time, 0 * people.visit_time)
+    else:
+        schedule = None if visits is None else follow_up.scheduled(visits, n, rng)
 
     if fit:
         fit.refuse_added_terms("simulate")
@@ -121,7 +110,7 @@ def simulate(
     if parameters is not None:
         vector = move_baselines(design, given_parameters(design, parameters), 1)
 
-    cohort = design.read(people, markers=like is not None)
+    cohort = read(design, people, markers=like is not None)
     limit = follow_up.censoring_like(cohort, rng) if limit is None else limit
     schedules = [schedule or follow_up.schedule_like(cohort, real, limit) for real in cohort.visits]
     cohort = cohort if starts is None else replace(cohort, entry=starts)
@@ -135,18 +124,20 @@ def simulate(
     measured = draw_values(design, cohort, vector, outcomes.effects, schedules, rng)
     hidden = rng.random(n) < _masking(spec, masking)[outcomes.cause]
     truth = named_variables(design, move_baselines(design, vector, -1))
-    return _tables(design, people, cohort, outcomes, measured, hidden, truth, after_exit)
+    return as_tables(design, people, cohort, outcomes, measured, hidden, truth, after_exit)
 
 
-def _people(subjects: Any, layout: Layout) -> Histories:
+def _people(visits: Any, subjects: Any, periods: Any, layout: Layout) -> Histories:
     if not hasattr(subjects, "columns"):
         require_count("subjects, if not a table,", subjects, 1, MAX_SUBJECTS)
         subjects = pd.DataFrame({layout.id: 1 + np.arange(subjects)})
     require_kind("A table of subjects", subjects, pd.DataFrame, "polars_frame.to_pandas()")
     if layout.id not in subjects:
         subjects = subjects.assign(**{layout.id: 1 + np.arange(len(subjects))})
-    people = Histories(None, subjects, layout)
-    if list(map(label_key, subjects[layout.id][:1000])) != list(map(label_key, people.ids[:1000])):
+    people = Histories(visits, subjects, layout, periods)
+    if not np.array_equal(subjects[layout.id], people.ids) and list(
+        map(label_key, subjects[layout.id])
+    ) != list(map(label_key, people.ids)):
         raise SpecError(
             f"Sort the subjects by {layout.id!r}: arrays of times are matched in that order."
         )
@@ -161,6 +152,8 @@ def _design_without_data(
         raise SpecError(
             "With no data there are no event times to cut at: use Piecewise(cuts=[...])."
         )
+    if any(getattr(marker.family, "levels", ()) is None for marker in spec.markers):
+        raise SpecError("With no data there are no levels to find: use Ordinal(levels=[...]).")
     markers = [m.replace(trajectory=m.trajectory.resolve(schedule.time)) for m in spec.markers]
     hazards = [
         h.replace(baseline=h.baseline.resolve(np.linspace(*span, 101)[1:], *span))
@@ -179,58 +172,3 @@ def _masking(spec: JointSpec, masking: Any) -> np.ndarray:
             raise SpecError(f"masking must be a probability, not {chance!r}.")
         chances[spec.cause_index(cause)] = chance
     return chances
-
-
-def _tables(
-    design: Design,
-    people: Histories,
-    cohort: Cohort,
-    outcomes: Outcomes,
-    measured: list[Visits],
-    hidden: np.ndarray,
-    truth: dict[str, np.ndarray],
-    after_exit: str,
-) -> Simulation:
-    layout, delayed = design.layout, bool(cohort.entry.any())
-    time, exit = layout.time or "time", layout.event_time or "event_time"
-    entry = layout.entry_time or "entry_time" if delayed else None
-    covariates = people.subject_covariates(design.columns)
-    taken = {label_key(cause) for cause in design.spec.causes}
-    censored, unknown = (label + "_" * (label in taken) for label in ("censored", "unknown"))
-    true_cause = np.array([*design.spec.causes, censored])[outcomes.cause]
-    own = {layout.id: cohort.ids, **({entry: cohort.entry} if entry else {}), exit: outcomes.exit}
-    own |= {
-        "cause": np.where(hidden & (outcomes.cause != CENSORED), unknown, true_cause),
-        "true_cause": true_cause,
-    }
-    if clash := set(own) & set(covariates):
-        raise SpecError(f"simulate writes a column {clash.pop()!r}: rename that covariate.")
-    subjects = pd.concat([pd.DataFrame(own), covariates], axis=1)
-
-    frames = [
-        pd.DataFrame(
-            {layout.id: cohort.ids[visits.subject], time: visits.time, marker.name: visits.value}
-        )
-        for marker, visits in zip(design.spec.markers, measured, strict=True)
-    ] or [pd.DataFrame(columns=[layout.id, time])]
-    if all(frame.iloc[:, :2].equals(frames[0].iloc[:, :2]) for frame in frames[1:]):
-        table = pd.concat([frames[0], *(frame.iloc[:, 2] for frame in frames[1:])], axis=1)
-    else:
-        table = pd.concat(frames).sort_values([layout.id, time], kind="stable", ignore_index=True)
-    arguments = {
-        "id": layout.id,
-        "time": time,
-        "event_time": exit,
-        "entry_time": entry,
-        "cause": "cause",
-    }
-    arguments |= {
-        "censored": censored,
-        "unknown": unknown,
-        "time_unit": layout.time_unit,
-        "after_exit": after_exit,
-    }
-    effects = pd.DataFrame(
-        outcomes.effects, pd.Index(cohort.ids, name=layout.id), design.effect_labels
-    )
-    return Simulation(table, subjects, effects, truth, arguments)

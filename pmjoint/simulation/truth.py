@@ -23,6 +23,10 @@ def given_parameters(design: Design, given: Mapping[str, Any]) -> np.ndarray:
         for h in design.hazards
         if h.links and len(h.shared) == len(h.links)
     }
+    # Which causes are hidden is simulate's own argument, so the odds are not needed.
+    given = (
+        {"masking_odds": np.ones(len(design.hazards)), **given} if design.spec.masking else given
+    )
     covariance = ["effect_sd", "effect_corr", "effect_chol"] * bool(design.markers)
     for name in given:
         choose("parameter", name, [*labels, *stars, *covariance])

@@ -170,3 +170,29 @@ def _updated(component: Component, new: dict[str, Any], keep: bool = True) -> An
     # The level and the smoothing are two halves of one prior, and do not displace each other.
     displaced -= {"level", "smoothing"} - whole if whole & {"level", "smoothing"} else set()
     return component.replace(priors=_without(component.priors, displaced) | (new if keep else {}))
+
+
+def masking_sensitivity(
+    spec: JointSpec,
+    data: JointData,
+    cause: Any,
+    odds: Sequence[float] = (0.25, 0.5, 2, 4),
+    **options: Any,
+) -> Sensitivity:
+    """Refit with events of ``cause`` at other relative odds of being masked than the rest.
+
+    The data say next to nothing about those odds, so the question is how far they must be from 1
+    to change a conclusion. The result is that of ``prior_sensitivity``, which takes the
+    ``options``, with an ``odds`` column; the reference has odds of 1.
+    """
+    cause, values = (
+        spec.causes[spec.cause_index(cause)],
+        {REFERENCE: 1.0} | {f"odds {o}": o for o in odds if o != 1},
+    )
+    specs = {
+        name: spec.replace(masking={**spec.masking, cause: value}) for name, value in values.items()
+    }
+    result = prior_sensitivity(specs.pop(REFERENCE), data, specs, **options)
+    result.table.insert(1, "odds", result.table["prior"].map(values))
+    result.table.attrs["cause"] = cause
+    return result

@@ -1,0 +1,136 @@
+"""Simulated numbers as the tables that a user would have."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pmjoint.components.families import Ordinal
+from pmjoint.data import Histories, JointData, changes, label_key
+from pmjoint.design.cohort import Cohort, Visits
+from pmjoint.design.drift import Steps
+from pmjoint.design.model import Design
+from pmjoint.design.reading import steady_columns
+from pmjoint.errors import SpecError
+from pmjoint.simulation.draws import CENSORED, Outcomes
+
+
+@dataclass(frozen=True, repr=False)
+class Simulation:
+    """Simulated tables, and the truth behind them.
+
+    ``subjects`` has the covariates, the event time, ``cause`` ("censored", "unknown" or a cause)
+    and ``true_cause``. ``parameters`` are under the posterior's names, with baselines at zero.
+    """
+
+    visits: pd.DataFrame
+    subjects: pd.DataFrame
+    periods: pd.DataFrame | None
+    effects: pd.DataFrame
+    parameters: dict[str, np.ndarray]
+    _arguments: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def data(self) -> JointData:
+        """The tables, ready for ``build_model``."""
+        return JointData(self.visits, self.subjects, periods=self.periods, **self._arguments)
+
+    def __repr__(self) -> str:
+        return f"Simulation({len(self.subjects):,} simulated subjects, {len(self.visits):,} visits)"
+
+
+def as_tables(
+    design: Design,
+    people: Histories,
+    cohort: Cohort,
+    outcomes: Outcomes,
+    measured: list[Visits],
+    hidden: np.ndarray,
+    truth: dict[str, np.ndarray],
+    after_exit: str,
+) -> Simulation:
+    layout, delayed = design.layout, bool(cohort.entry.any())
+    time, exit = layout.time or "time", layout.event_time or "event_time"
+    entry = layout.entry_time or "entry_time" if delayed else None
+    covariates = people.subject_covariates(steady_columns(design))
+    taken = {label_key(cause) for cause in design.spec.causes}
+    censored, unknown = (label + "_" * (label in taken) for label in ("censored", "unknown"))
+    true_cause = np.array([*design.spec.causes, censored])[outcomes.cause]
+    own = {layout.id: cohort.ids, **({entry: cohort.entry} if entry else {}), exit: outcomes.exit}
+    own |= {
+        "cause": np.where(hidden & (outcomes.cause != CENSORED), unknown, true_cause),
+        "true_cause": true_cause,
+    }
+    if clash := set(own) & set(covariates):
+        raise SpecError(f"simulate writes a column {clash.pop()!r}: rename that covariate.")
+    subjects = pd.concat([pd.DataFrame(own), covariates], axis=1)
+
+    frames = [
+        pd.DataFrame(
+            {
+                layout.id: cohort.ids[visits.subject],
+                time: visits.time,
+                marker.name: _as_recorded(marker, visits.value),
+            }
+            | _carried(people, _changing_columns(design, "visits"), visits)
+        )
+        for marker, visits in zip(design.spec.markers, measured, strict=True)
+    ] or [pd.DataFrame(columns=[layout.id, time])]
+    if all(frame.iloc[:, :2].equals(frames[0].iloc[:, :2]) for frame in frames[1:]):
+        table = pd.concat([frames[0], *(frame.iloc[:, 2] for frame in frames[1:])], axis=1)
+    else:
+        table = pd.concat(frames).sort_values([layout.id, time], kind="stable", ignore_index=True)
+    arguments = {
+        "id": layout.id,
+        "time": time,
+        "event_time": exit,
+        "entry_time": entry,
+        "cause": "cause",
+    }
+    arguments |= {
+        "censored": censored,
+        "unknown": unknown,
+        "time_unit": layout.time_unit,
+        "after_exit": after_exit,
+        "start": layout.start,
+        "stop": layout.stop,
+    }
+    effects = pd.DataFrame(
+        outcomes.effects, pd.Index(cohort.ids, name=layout.id), design.effect_labels
+    )
+    return Simulation(
+        table, subjects, _periods(design, people, outcomes.exit), effects, truth, arguments
+    )
+
+
+def _as_recorded(marker: Any, values: np.ndarray) -> np.ndarray:
+    if isinstance(marker.family, Ordinal):
+        return np.array(marker.family.levels)[values.astype(int) - 1]
+    return values
+
+
+def _changing_columns(design: Design, source: str) -> list[str]:
+    codings = [design.codings[text] for text, where in design.changing.items() if where == source]
+    return list(dict.fromkeys(column for coding in codings for column in coding.columns))
+
+
+def _carried(people: Histories, columns: list[str], visits: Visits) -> dict[str, Any]:
+    """The covariates that change between visits, at the simulated ones."""
+    if not columns:
+        return {}
+    subject, time, frame = changes(people, columns, "visits")
+    rows = Steps(subject, time, np.empty(0)).row(visits.subject, visits.time)
+    return {name: values.array.take(rows) for name, values in frame.items()}  # type: ignore[misc]
+
+
+def _periods(design: Design, people: Histories, exit: np.ndarray) -> pd.DataFrame | None:
+    """The given periods, with each subject's last one carried on to their exit."""
+    if not (columns := _changing_columns(design, "periods")):
+        return None
+    (subject, time, frame), layout = changes(people, columns, "periods"), design.layout
+    start = np.nextafter(time, -np.inf) if people.periods else time
+    stop = np.where(np.diff(subject, append=-1) == 0, np.roll(start, -1), exit[subject])
+    frame = frame.assign(**{layout.id: people.ids[subject], layout.start: start, layout.stop: stop})
+    return frame[start < exit[subject]].reset_index(drop=True)
