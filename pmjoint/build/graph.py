@@ -38,11 +38,6 @@ def without_kernels(output: Any) -> Any:
     return graph.outputs[0]
 
 
-def _table(program: pg.Program, which: int, width: int) -> np.ndarray:
-    start, length = program.integers[pg.TABLES + 2 * which : pg.TABLES + 2 * which + 2]
-    return program.integers[start : start + length].astype(int).reshape(-1, width)
-
-
 def _run_steps(slots: Any, size: int, steps: np.ndarray, pool: np.ndarray) -> Any:
     """All the steps whose sources are ready run together."""
     stage = np.zeros(size, int)
@@ -60,11 +55,11 @@ def log_likelihood(program: pg.Program, parameters: Any, effects: Any, offsets: 
     n_shared, q, n_state = (
         int(program.integers[i]) for i in (pg.N_SHARED, pg.N_EFFECTS, pg.N_STATE)
     )
-    steps, terms = _table(program, pg.STEPS, 4), _table(program, pg.TERMS, pg.EVENT + 1)
-    blocks, pairs = _table(program, pg.BLOCKS, pg.SIZE + 1), _table(program, pg.PAIRS, 3)
-    columns, effect_of = (_table(program, which, 1)[:, 0] for which in (pg.COLUMNS, pg.EFFECT_OF))
+    steps, terms = pg.table(program, pg.STEPS, 4), pg.table(program, pg.TERMS, pg.EVENT + 1)
+    blocks, pairs = pg.table(program, pg.BLOCKS, pg.SIZE + 1), pg.table(program, pg.PAIRS, 3)
+    columns, effect_of = (pg.table(program, which, 1)[:, 0] for which in (pg.COLUMNS, pg.EFFECT_OF))
     units, pool = (
-        _table(program, pg.UNITS, WIDTH),
+        pg.table(program, pg.UNITS, WIDTH),
         program.reals[: program.integers[pg.N_POOL] * WIDTH].reshape(-1, WIDTH),
     )
     if q and blocks[:, pg.N_NODES].any():

@@ -79,7 +79,9 @@ def add_likelihood(
     added, offsets = _offsets(setup, marker_terms or {}, hazard_terms or {})
     typical = np.zeros((len(cohort), len(design.slugs))) if added else NONE
     likelihood = Likelihood(design, cohort, likelihood_units(design, cohort), typical)
-    plan = make_plan(likelihood, setup.pilot.parameters, setup.pilot.points, effects)
+    plan = make_plan(
+        likelihood, setup.pilot.parameters, setup.pilot.points, effects, root=setup.pilot.root
+    )
     reals, integers = (pytensor.shared(array, borrow=True) for array in likelihood.program(plan))
     reals.tag.planned = Planned(likelihood, plan)
 

@@ -27,8 +27,8 @@ def predictors(
     if offsets is not None:
         constant += offsets[..., len(design.markers) + cause]
     columns, terms = hazard.feature_index
-    weights = states[..., columns]
-    weights[..., columns == NO_COLUMN] = 1
+    weights = np.ones((*states.shape[:-1], len(columns)))
+    weights[..., columns != NO_COLUMN] = states[..., columns[columns != NO_COLUMN]]
     return constant, weights * parameters[:, None, design.piece_parameters(hazard)[terms]]
 
 

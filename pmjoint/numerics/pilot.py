@@ -32,6 +32,8 @@ class Pilot(NamedTuple):
     information: dict[str, np.ndarray]
     pull: dict[str, np.ndarray]
     points: np.ndarray
+    root: np.ndarray
+    """(parameter, direction): a square root of the posterior covariance."""
 
 
 def _gaussian(free: Free) -> tuple[float, float]:
@@ -150,6 +152,8 @@ def pilot_fit(likelihood: Likelihood, blocks: list[Block], structure: EffectStru
         return dict(zip([block.name for block in blocks], np.split(values, ends), strict=False))
 
     points = np.array([space.parameters(point + change) for change in [*noise, *-noise]])
-    return Pilot(
-        space.parameters(point), by_block(point), by_block(information), by_block(pull), points
+    centre = space.parameters(point)
+    spread = (
+        np.array([space.parameters(point + 1e-3 * column) - centre for column in root.T]).T / 1e-3
     )
+    return Pilot(centre, by_block(point), by_block(information), by_block(pull), points, spread)

@@ -1,21 +1,22 @@
 """Choose between sampling and integrating the effects, and check the choice against the posterior."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from pmjoint.errors import SpecError
-from pmjoint.numerics.likelihood import Likelihood, much_finer, pointwise
+from pmjoint.numerics.likelihood import Likelihood, gradient, much_finer, pointwise
 from pmjoint.numerics.program import Program, work
 from pmjoint.numerics.quadrature import n_rules
-from pmjoint.numerics.translate import SAMPLED, Plan
+from pmjoint.numerics.translate import FAINT, SAMPLED, Plan
 
 Method = Literal["auto", "sampled", "integrated"]
 
 MAX_INTEGRATED_EFFECTS = 3
 MAX_BIAS = 0.05
 """The most that quadrature may move a posterior mean, in posterior SDs."""
-_INTEGRATED_STEPS = 8
+# Gradients for an effective draw, and the cycles that each costs outside the kernel, as measured.
+_INTEGRATED_STEPS, _SAMPLED_STEPS, _OVERHEAD = 3.5, 5.0, 1.2e5
 
 
 def make_plan(
@@ -24,8 +25,12 @@ def make_plan(
     points: np.ndarray,
     method: Method,
     strict: float = 1,
+    root: np.ndarray | None = None,
 ) -> Plan:
-    """``points`` are parameters spread like the posterior. ``strict`` divides the tolerance."""
+    """``points`` are parameters spread like the posterior. ``strict`` divides the tolerance.
+
+    "auto" also needs ``root``, a square root of the posterior covariance.
+    """
     design, n = likelihood.design, len(likelihood.cohort)
     q = design.n_effects
     sited = likelihood.sited(likelihood.orders(points), centre, 0)
@@ -46,21 +51,38 @@ def make_plan(
     sampled = sited._replace(levels=levels)
     if method == "sampled" or q > MAX_INTEGRATED_EFFECTS:
         return sampled
+    if method == "integrated":
+        return likelihood.levels(sited, points, tolerance)[0]
 
-    def cost(plan: Plan, steps: float, overhead: float) -> float:
-        return steps * (work(likelihood.program(plan)) + overhead + 1e5)
+    def cost(plan: Plan) -> float:
+        return _INTEGRATED_STEPS * (work(likelihood.program(plan)) + _OVERHEAD)
 
-    # NUTS takes steps in proportion to the fourth root of the dimension, and pays for each effect.
-    sampled_cost = cost(sampled, 3.6 * (n * q) ** 0.25, 25 * n * q)
-    if method == "auto" and cost(sited._replace(sites=None), _INTEGRATED_STEPS, 0) > sampled_cost:
+    program = likelihood.program(sampled)
+    steps = _SAMPLED_STEPS * _coupling(likelihood, program, centre, root) ** 1.5
+    sampled_cost = steps * (work(program) + _OVERHEAD + 25 * n * q)
+    if cost(likelihood.plan(sited.orders, FAINT)) > sampled_cost:
         return sampled
     integrated, errors = likelihood.levels(sited, points, tolerance)
-    accurate = errors.mean() <= tolerance
-    if method == "integrated" or (
-        accurate and cost(integrated, _INTEGRATED_STEPS, 0) < sampled_cost
-    ):
-        return integrated
-    return sampled
+    return integrated if errors.mean() <= tolerance and cost(integrated) < sampled_cost else sampled
+
+
+def _coupling(likelihood: Likelihood, program: Program, centre: np.ndarray, root: Any) -> float:
+    """How many times more the data say about some parameter once the whitened effects are given.
+
+    NUTS has to cross the posterior in steps of that narrower width. The excess is the variance of
+    the gradient over the effects, here taken robustly.
+    """
+    rng, offsets = np.random.default_rng(0), likelihood.unit_offsets(likelihood.offsets)
+    shape = len(likelihood.cohort), likelihood.design.n_effects
+    pulls = (
+        np.array(
+            [gradient(program, centre, rng.standard_normal(shape), offsets)[1] for _ in range(24)]
+        )
+        @ root
+    )
+    return (
+        1 + float((1.48 * np.median(np.abs(pulls - np.median(pulls, axis=0)), axis=0)).max()) ** 2
+    )
 
 
 def method_of(plan: Plan) -> Method:

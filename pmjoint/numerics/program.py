@@ -224,12 +224,19 @@ def _distinct_rows(rows: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.
     return index, pool
 
 
+def table(program: Program, which: int, width: int) -> np.ndarray:
+    start, length = program.integers[TABLES + 2 * which : TABLES + 2 * which + 2]
+    return program.integers[start : start + length].astype(int).reshape(-1, width)
+
+
 def work(program: Program) -> float:
     """Roughly the processor cycles that one gradient takes, to choose between methods."""
-    integers = program.integers
-    start, length = integers[TABLES + 2 * BLOCKS : TABLES + 2 * BLOCKS + 2]
-    blocks = integers[start : start + length].reshape(-1, SIZE + 1).astype(float)
-    terms, nodes = np.diff(blocks[:, TERM_END]), np.maximum(blocks[1:, N_NODES], 1)
-    q = int(integers[N_EFFECTS])
-    per_block = 20 * np.diff(blocks[:, STEP_END]) + 40 * q**3 + 50 * q * terms
-    return float((per_block + (50 + 8 * q) * (terms + 1) * nodes).sum())
+    blocks, q = table(program, BLOCKS, SIZE + 1), int(program.integers[N_EFFECTS])
+    by_kind = np.array([1, 0.5, 2, 3, 12, 2, 20])[table(program, TERMS, EVENT + 1)[:, KIND]]
+    terms = np.diff(np.r_[0, np.cumsum(by_kind)][blocks[:, TERM_END]])
+    per_block = (
+        20 * np.diff(blocks[:, STEP_END]) + 40 * q**3 + 50 * q * np.diff(blocks[:, TERM_END])
+    )
+    return float(
+        (per_block + (50 + 8 * q) * (terms + 1) * np.maximum(blocks[1:, N_NODES], 1)).sum()
+    )

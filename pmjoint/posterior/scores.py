@@ -102,9 +102,11 @@ def _integrated(
     fit: Fit, subjects: np.ndarray, positions: np.ndarray, units: Callable, column: int
 ) -> np.ndarray:
     likelihood, offsets = subject_likelihood(fit, subjects, units), fit.offsets(positions, subjects)
-    tolerance = (
-        _TOLERANCE / np.sqrt(max(len(fit.cohort), 225)) * (1 if fit.design.n_effects <= 3 else 10)
-    )
+    tolerance = _TOLERANCE / np.sqrt(max(len(fit.cohort), 225))
+    if fit.design.n_effects > 3:  # quasi-random nodes, whose errors fall slowly but tend to cancel
+        tolerance *= 10
+    elif not all(marker.is_gaussian for marker in fit.design.markers):
+        tolerance /= 5  # heavy tails converge slowly, so neighbouring rules understate the error
     sited = likelihood.sited(fit.orders, fit.centre, 0)
     program = likelihood.program(likelihood.levels(sited, fit.spread(3), tolerance, column)[0])
     units_, points = likelihood.units, fit.draws(positions)
