@@ -69,6 +69,11 @@ def cases(n: int, rng: np.random.Generator) -> dict[str, tuple]:
             SIGMA | {"b_coef": 0.4, "b_association": [0.8, 2.0]},
             {},
         ),
+        "subset": (
+            SPEC.replace(hazards=[*SPEC.hazards, pj.Hazard("c", pj.Exponential())]),
+            SIGMA | {"c_baseline": 0.05},
+            {"masking": {"a": 0.4, "b": 0.4}, "unknown": {"a or b": ["a", "b"]}},
+        ),
         "delayed-entry": (SPEC, SIGMA, {"entry": entry, "visits": entry[:, None] + np.arange(8)}),
         "masking": (
             SPEC.replace(masking={"a": 6}),

@@ -116,6 +116,12 @@ def add_likelihood(
     model._repr_html_ = description._repr_html_
 
 
+def likelihood_input(model: pm.Model) -> Any:
+    """The vector of parameters that the model's likelihood reads."""
+    node = model["survival"].owner
+    return node.op.dist_params(node)[0]
+
+
 def _offsets(setup: Setup, marker_terms: Mapping, hazard_terms: Mapping) -> tuple[list[str], Any]:
     """The names of the added terms, and all of them as (subject, marker or cause)."""
     design, names = setup.design, [marker.name for marker in setup.design.spec.markers]

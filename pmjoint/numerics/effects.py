@@ -23,12 +23,11 @@ class EffectSampler:
         likelihood: Likelihood,
         orders: tuple[int, ...],
         centre: np.ndarray,
-        steps: int | None = None,
     ) -> None:
         self.likelihood, self.count = likelihood, likelihood.units.count
         plan = likelihood.sited(orders, centre, SAMPLED)
         self.program, self.exact = likelihood.program(plan), plan.sites is None
-        self.steps = steps or (2 if likelihood.design.n_effects <= 3 else 4)
+        self.steps = 2 if likelihood.design.n_effects <= 3 else 4
 
     def n_normals(self, n_draws: int) -> int:
         """How many arrays (unit, effects + 1) ``draws`` reads."""

@@ -156,12 +156,15 @@ class Likelihood(NamedTuple):
         for level in range(1, top + 1):
             fine, settled = values(level), np.zeros(len(open_units), bool)
             for candidate, estimate in coarse.items():
+                # The faintest rule errs the same way for everyone, so in a density it adds up.
+                adds_up = candidate == FAINT and column == DENSITY
+                allowed = tolerance * min(1, 5 / np.sqrt(count)) if adds_up else tolerance
                 error = np.nan_to_num(np.abs(estimate - fine).max(axis=0), nan=np.inf)
-                levels[open_units[~settled]] = np.where(error <= tolerance, candidate, level)[
+                levels[open_units[~settled]] = np.where(error <= allowed, candidate, level)[
                     ~settled
                 ]
                 errors[open_units[~settled]] = error[~settled]
-                settled |= error <= tolerance
+                settled |= error <= allowed
             open_units, coarse = open_units[~settled], {level: fine[:, ~settled]}
             if not len(open_units):
                 break

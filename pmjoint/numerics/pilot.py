@@ -20,7 +20,6 @@ from pmjoint.numerics.program import Program
 from pmjoint.numerics.translate import BARE
 
 _ORDER = 4
-_POINTS = 4
 
 
 class Pilot(NamedTuple):
@@ -145,15 +144,21 @@ def pilot_fit(likelihood: Likelihood, blocks: list[Block], structure: EffectStru
     information = np.maximum((inverse**2).sum(axis=0) - space.sd**-2, 0)
     # The data's log likelihood in one coordinate x is about pull × x − information × x² / 2.
     pull = information * point + (point - space.mean) / space.sd**2
-    noise = np.random.default_rng(0).standard_normal((_POINTS // 2, len(point))) @ root.T
+    noise = np.random.default_rng(0).standard_normal(len(point))
     ends = np.cumsum([len(block.free) for block in blocks])
 
     def by_block(values: np.ndarray) -> dict[str, np.ndarray]:
         return dict(zip([block.name for block in blocks], np.split(values, ends), strict=False))
 
-    points = np.array([space.parameters(point + change) for change in [*noise, *-noise]])
     centre = space.parameters(point)
     spread = (
         np.array([space.parameters(point + 1e-3 * column) - centre for column in root.T]).T / 1e-3
     )
+    # Quadrature is hardest where associations are strongest, so one point has them all 2 SDs out.
+    at = np.concatenate([likelihood.design.at(h, "association") for h in likelihood.design.hazards])
+    outward = np.linalg.lstsq(
+        spread[at], 2 * np.sign(centre[at]) * np.linalg.norm(spread[at], axis=1)
+    )[0]
+    outward *= min(1, 5 / max(np.linalg.norm(outward), 1))
+    points = np.array([space.parameters(point + root @ z) for z in [noise, -noise, outward]])
     return Pilot(centre, by_block(point), by_block(information), by_block(pull), points, spread)

@@ -10,6 +10,7 @@ from pmjoint.build.model import Planned
 from pmjoint.numerics.planning import MAX_BIAS, make_plan, method_of, quadrature_bias
 from pmjoint.numerics.program import Program
 from pmjoint.posterior.fit import Fit
+from pmjoint.sampling.bend import free_rates
 from pmjoint.sampling.checks import MAX_RHAT, MIN_ESS, diagnose
 from pmjoint.sampling.density import compile_density, compile_jax_density
 from pmjoint.sampling.memory import refuse_too_large
@@ -18,6 +19,7 @@ from pmjoint.sampling.space import Space
 
 _CHECKED_DRAWS = 12
 _MOST_REPLANS = 2
+_MANY_EVENTS = 1_000
 
 # The whitened posterior is nearly standard normal. nutpie can integrate that part exactly, which
 # allows long steps, and then a quarter turn around the mode already gives an independent draw.
@@ -52,12 +54,10 @@ class _Runner:
     ) -> None:
         self.model, self.request, self.rng, self.runs = model, request, rng, 0
         density = (compile_jax_density if request.backend == "jax" else compile_density)(model)
-        self.space = Space(model, density, initvals)
         self.reals = next(j for j, v in enumerate(density.shared) if hasattr(v.tag, "planned"))
-        self.integers = next(
-            j for j, values in enumerate(self.space.data) if values.dtype == np.uint32
-        )
+        self.integers = next(j for j, v in enumerate(density.shared) if v.dtype == "uint32")
         self.planned: Planned = density.shared[self.reals].tag.planned
+        self.space = Space(model, density, initvals, free_rates(self.planned.likelihood.design))
         self.last: Any = None
         self.seconds = 0.0
 
@@ -113,12 +113,11 @@ def sample_until_sound(
     model: pm.Model, request: Request, initvals: Any, rng: np.random.Generator
 ) -> xr.DataTree:
     runner = _Runner(model, request, initvals, rng)
-    # The user's own variables are not whitened, so they need ordinary NUTS.
-    ladder = (
-        [_QUICK, _STEADY, _CAREFUL]
-        if runner.space.n_whitened == runner.space.n_kept
-        else [_PLAIN, _CAREFUL]
-    )
+    # With many events the posterior has no steep walls, and longer steps are safe.
+    many = runner.planned.likelihood.cohort.possible.any(axis=1).sum() >= _MANY_EVENTS
+    ladder = [_QUICK | {"target_accept": 0.7} if many else _QUICK, _STEADY, _CAREFUL]
+    if runner.space.n_whitened < runner.space.n_kept:  # the user's own variables are not whitened
+        ladder = [_PLAIN, _CAREFUL]
     if request.nuts:
         ladder = ladder[:1] if set(request.nuts) == {"target_accept"} else [_PLAIN]
     idata, replans, extended = runner.run(ladder[0]), 0, False

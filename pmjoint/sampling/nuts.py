@@ -10,7 +10,7 @@ import xarray as xr
 from nutpie.compiled_pyfunc import from_pyfunc
 from pymc.backends.arviz import patch_nutpie_idata
 
-from pmjoint.build.model import EFFECTS
+from pmjoint.build.model import EFFECTS, likelihood_input
 from pmjoint.errors import FitError
 from pmjoint.posterior.fit import Fit
 from pmjoint.sampling.density import evaluate_variables
@@ -55,9 +55,8 @@ def assemble(
     model: pm.Model, space: Space, z: np.ndarray, stats: xr.Dataset, seconds: float
 ) -> xr.DataTree:
     variables = [v for v in [*model.deterministics, *model.free_RVs] if v.name != EFFECTS]
-    vector = model["survival"].owner.op.dist_params(model["survival"].owner)[0]
     *values, used = evaluate_variables(
-        model, [*variables, vector], space.values(z.reshape(-1, z.shape[-1]))
+        model, [*variables, likelihood_input(model)], space.values(z.reshape(-1, z.shape[-1]))
     )
     posterior = xr.Dataset(coords={dim: stats[dim] for dim in ("chain", "draw")})
     for name, array in zip([variable.name for variable in variables], values, strict=True):

@@ -7,10 +7,11 @@ import numpy as np
 import pymc as pm
 from pymc.initial_point import make_initial_point_fn
 
-from pmjoint.build.model import EFFECTS
+from pmjoint.build.model import EFFECTS, likelihood_input
 from pmjoint.errors import FitError
 from pmjoint.numerics.optimise import climb, covariance_root
-from pmjoint.sampling.density import Density
+from pmjoint.sampling.bend import Bend
+from pmjoint.sampling.density import Density, evaluate_variables
 
 _MOST_WHITENED = 1_500
 
@@ -25,6 +26,7 @@ class Space:
     model: pm.Model
     density: Density
     initvals: dict[Any, Any] | None
+    rates: np.ndarray  # the positions, in the likelihood's vector, of the log rates to bend
     data: list[np.ndarray] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -55,9 +57,33 @@ class Space:
         self.n_kept = len(self.start) - starts.get(EFFECTS, np.empty(0)).size
         self.root = np.diag(np.concatenate([[], *ours.values()]))
         self._views = [(self.slices[name], self.shapes[name]) for name in self.names]
+        self.bend = self._find_bend()
+
+    def _find_bend(self) -> Bend | None:
+        """The log rates are linear in the population coordinates, so differences give the map."""
+        p = self.n_whitened
+        if not len(self.rates) or p > _MOST_WHITENED or self.initvals:
+            return None
+        points = self.start[: self.n_kept] + np.eye(p + 1, self.n_kept, -1)
+        (vectors,) = evaluate_variables(
+            self.model, [likelihood_input(self.model)], self._named(points)
+        )
+        rates = (vectors[1:] - vectors[0]).T[self.rates]
+        return (
+            Bend.of(self.start[:p], rates) if np.linalg.matrix_rank(rates) == len(rates) else None
+        )
 
     def evaluate(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        """The log density and gradient in the model's own coordinates."""
+        """The log density and gradient before whitening."""
+        if self.bend is None:
+            return self._evaluate(point)
+        p, bent = self.n_whitened, point.copy()
+        bent[:p], slope, curve = self.bend.apply(point[:p])
+        value, gradient = self._evaluate(bent)
+        gradient[:p] = self.bend.pull_back(gradient[:p], slope, curve)
+        return value + float(np.log(slope).sum()), gradient
+
+    def _evaluate(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         values = [
             point[at] if len(shape) == 1 else point[at].reshape(shape) for at, shape in self._views
         ]
@@ -94,7 +120,7 @@ class Space:
         self.start[:p] = centre
 
     def position(self, z: np.ndarray) -> np.ndarray:
-        """The model's coordinates of whitened points (..., dimension)."""
+        """Undo the whitening of points (..., dimension)."""
         point, p = z.copy(), self.n_whitened
         point[..., :p] = self.start[:p] + z[..., :p] @ self.root.T
         return point
@@ -117,8 +143,13 @@ class Space:
     def values(self, z: np.ndarray) -> dict[str, np.ndarray]:
         """The value variables of draws (draw, kept dimension)."""
         points = self.position(z)
+        if self.bend:
+            points[:, : self.n_whitened] = self.bend.apply(points[:, : self.n_whitened])[0]
+        return self._named(points)
+
+    def _named(self, points: np.ndarray) -> dict[str, np.ndarray]:
         return {
-            name: points[:, at].reshape(len(z), *self.shapes[name])
+            name: points[:, at].reshape(len(points), *self.shapes[name])
             for name, at in self.slices.items()
             if name != EFFECTS
         }

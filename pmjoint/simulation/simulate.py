@@ -1,6 +1,6 @@
 """``simulate``: tables of visits and subjects drawn from a spec or a fit."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -40,6 +40,7 @@ def simulate(
     entry: Any = None,
     periods: pd.DataFrame | None = None,
     masking: float | Mapping[Any, float] = 0.0,
+    unknown: Mapping[str, Sequence[Any]] | None = None,
     after_exit: Literal["drop", "keep"] = "drop",
     random_seed: RandomState = None,
 ) -> Simulation:
@@ -66,6 +67,8 @@ def simulate(
         function ``(rng, n)``. Subjects are drawn on condition that they survive to entry.
     masking
         The probability that an event's cause is hidden, or a dict of them by cause.
+    unknown
+        ``{label: [causes]}``, for causes that are hidden only up to a subset.
     after_exit
         Whether visits scheduled after the exit are dropped or kept.
     """
@@ -124,7 +127,9 @@ def simulate(
     measured = draw_values(design, cohort, vector, outcomes.effects, schedules, rng)
     hidden = rng.random(n) < _masking(spec, masking)[outcomes.cause]
     truth = named_variables(design, move_baselines(design, vector, -1))
-    return as_tables(design, people, cohort, outcomes, measured, hidden, truth, after_exit)
+    return as_tables(
+        design, people, cohort, outcomes, measured, hidden, unknown or {}, truth, after_exit
+    )
 
 
 def _people(visits: Any, subjects: Any, periods: Any, layout: Layout) -> Histories:

@@ -1,5 +1,6 @@
 """Simulated numbers as the tables that a user would have."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,7 @@ from pmjoint.design.drift import Steps
 from pmjoint.design.model import Design
 from pmjoint.design.reading import steady_columns
 from pmjoint.errors import SpecError
-from pmjoint.simulation.draws import CENSORED, Outcomes
+from pmjoint.simulation.draws import Outcomes
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,6 +49,7 @@ def as_tables(
     outcomes: Outcomes,
     measured: list[Visits],
     hidden: np.ndarray,
+    subsets: Mapping[str, Sequence[Any]],
     truth: dict[str, np.ndarray],
     after_exit: str,
 ) -> Simulation:
@@ -58,9 +60,17 @@ def as_tables(
     taken = {label_key(cause) for cause in design.spec.causes}
     censored, unknown = (label + "_" * (label in taken) for label in ("censored", "unknown"))
     true_cause = np.array([*design.spec.causes, censored])[outcomes.cause]
+    hidden_as = [unknown] * len(design.hazards) + [censored]
+    for label, causes in subsets.items():
+        for k in map(design.spec.cause_index, causes):
+            if hidden_as[k] != unknown:
+                raise SpecError(
+                    f"The cause {design.spec.causes[k]!r} is in two subsets of unknown."
+                )
+            hidden_as[k] = label
     own = {layout.id: cohort.ids, **({entry: cohort.entry} if entry else {}), exit: outcomes.exit}
     own |= {
-        "cause": np.where(hidden & (outcomes.cause != CENSORED), unknown, true_cause),
+        "cause": np.where(hidden, np.array(hidden_as)[outcomes.cause], true_cause),
         "true_cause": true_cause,
     }
     if clash := set(own) & set(covariates):
@@ -82,7 +92,7 @@ def as_tables(
         table = pd.concat([frames[0], *(frame.iloc[:, 2] for frame in frames[1:])], axis=1)
     else:
         table = pd.concat(frames).sort_values([layout.id, time], kind="stable", ignore_index=True)
-    arguments = {
+    arguments: dict[str, Any] = {
         "id": layout.id,
         "time": time,
         "event_time": exit,
@@ -91,7 +101,7 @@ def as_tables(
     }
     arguments |= {
         "censored": censored,
-        "unknown": unknown,
+        "unknown": {unknown: design.spec.causes, **subsets} if subsets else unknown,
         "time_unit": layout.time_unit,
         "after_exit": after_exit,
         "start": layout.start,

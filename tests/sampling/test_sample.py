@@ -204,3 +204,18 @@ def test_the_graph_for_other_backends_equals_the_kernel(name):
 def test_mistaken_arguments_are_named(pbc, options, message):
     with pytest.raises(pj.SpecError, match=message):
         pj.sample(pj.build_model(SHARED.survival_only(), pbc), **options)
+
+
+def test_bent_piecewise_rates_have_their_conjugate_gammas():
+    data, cuts = pbc_data(one_event=True).subset(np.arange(20)), np.array([0, 1, 4, np.inf])
+    baseline = pj.Piecewise(cuts=cuts[1:-1], priors={"rate": pj.Prior("Gamma", alpha=1, beta=2)})
+    fit = pj.sample(
+        pj.build_model(RATE.with_hazard("event", baseline=baseline), data), 4_000, **QUIET
+    )
+    events = np.histogram(data.exit[data.is_event], cuts)[0]
+    exposure = np.diff(np.minimum(data.exit[:, None], cuts)).sum(axis=0)
+    levels = np.array([0.025, 0.5, 0.975])
+    quantiles = np.quantile(fit.posterior["event_baseline"], levels, axis=(0, 1))
+    np.testing.assert_allclose(
+        stats.gamma.cdf(quantiles, 1 + events, scale=1 / (2 + exposure)).T - levels, 0, atol=0.012
+    )

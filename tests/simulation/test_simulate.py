@@ -133,3 +133,24 @@ def test_prior_and_posterior_predictive_data_imitate_a_cohort(fits, pbc):
 def test_mistakes_are_named(arguments, message):
     with pytest.raises(pj.SpecError, match=message):
         pj.simulate(PLAIN, **{"subjects": 10, "parameters": RATES, "censoring": 5} | arguments)
+
+
+def test_causes_can_be_hidden_up_to_a_subset():
+    spec = PLAIN.replace(hazards=[*PLAIN.hazards, pj.Hazard("c", pj.Exponential())])
+    drawn = pj.simulate(
+        spec,
+        300,
+        RATES | {"c_baseline": 0.2},
+        censoring=9,
+        masking=0.5,
+        unknown={"a or b": ["a", "b"]},
+        random_seed=1,
+    )
+    hidden = drawn.subjects[drawn.subjects["cause"] != drawn.subjects["true_cause"]]
+    assert set(zip(hidden["cause"], hidden["true_cause"], strict=True)) == {
+        ("a or b", "a"),
+        ("a or b", "b"),
+        ("unknown", "c"),
+    }
+    possible = drawn.data.possible(spec.causes)[drawn.subjects["cause"] == "a or b"]
+    assert (possible == [True, True, False]).all()
