@@ -57,10 +57,12 @@ chances = pj.cause_probabilities(joint)
 truth = subjects.set_index("id").loc[chances.index, "status"].astype(str)
 right = chances.idxmax(axis=1) == truth
 given_truth = pd.Series([chances.at[subject, cause] for subject, cause in truth.items()])
+by_truth = chances["transplant"].groupby(truth).mean()
 print(
     f"\nOf {len(truth)} hidden causes, the likeliest is the true one for {right.sum()} (always "
     f"guessing death: {(truth == 'death').sum()}). The true cause gets a mean probability of "
-    f"{given_truth.mean():.2f}."
+    f"{given_truth.mean():.2f}. The mean probability of transplant is {by_truth['transplant']:.2f} "
+    f"for hidden transplants and {by_truth['death']:.2f} for hidden deaths."
 )
 
 figure, (left, right_axes) = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
