@@ -1,4 +1,5 @@
 import _thread
+import signal
 from types import SimpleNamespace
 
 import numpy as np
@@ -101,7 +102,10 @@ def test_a_short_run_is_warned_of_in_plain_words(pbc):
         pj.sample(pj.build_model(SHARED, pbc), 20, **QUIET)
 
 
-def test_an_interrupt_returns_a_fit_marked_partial(monkeypatch):
+def test_an_interrupt_returns_a_fit_marked_partial(monkeypatch, request):
+    # A background job inherits an ignored SIGINT.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     calls, original = iter(range(10**9)), Space.log_density
 
     def log_density(self, z):
