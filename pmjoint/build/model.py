@@ -48,12 +48,15 @@ def build_model(spec: JointSpec, data: JointData, effects: Method = "auto") -> p
 
 def add_data(spec: JointSpec, data: JointData) -> Setup:
     """Put the data in the current model, and return what the other ``add_*`` builders take."""
+    return add_setup(prepare(spec, data))
+
+
+def add_setup(setup: Setup) -> Setup:
     model = pm.modelcontext(None)
     if model.name:
         raise SpecError(
             "Build a joint model in a pm.Model with no name: a name renames its variables."
         )
-    setup = prepare(spec, data)
     model.add_coord("subject", setup.ids.tolist())
     pm.Data("pmjoint_position", np.arange(len(setup.ids)), dims="subject")
     for name, array in cohort_arrays(setup.cohort).items():
@@ -120,6 +123,12 @@ def likelihood_input(model: pm.Model) -> Any:
     """The vector of parameters that the model's likelihood reads."""
     node = model["survival"].owner
     return node.op.dist_params(node)[0]
+
+
+def program_inputs(model: pm.Model) -> list[Any]:
+    """The shared variables that hold the likelihood's program: its reals, then its integers."""
+    node = model["survival"].owner
+    return list(node.op.dist_params(node)[3:5])
 
 
 def _offsets(setup: Setup, marker_terms: Mapping, hazard_terms: Mapping) -> tuple[list[str], Any]:

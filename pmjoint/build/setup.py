@@ -49,9 +49,15 @@ def prepare(spec: JointSpec, data: JointData) -> Setup:
         blocks += [hazard_block(design, hazard, cohort), baseline_block(design, k, cohort)]
     blocks += [block for marker in design.markers for block in family_blocks(design, marker)]
     blocks += [masking_block(design, cohort)] if spec.masking else []
-    blocks, structure = [block for block in blocks if block.free], effect_structure(design, cohort)
+    used = {block.name: block for block in blocks if block.free}
+    return piloted(design, cohort, used, effect_structure(design, cohort))
+
+
+def piloted(
+    design: Design, cohort: Cohort, blocks: dict[str, Block], structure: EffectStructure
+) -> Setup:
     # The pilot runs each hazard from entry. Dividing by a coarsely integrated chance of reaching
     # entry would let its optimiser climb that integral's error without end.
     units = whole(design, cohort)._replace(start=cohort.entry)
-    pilot = pilot_fit(Likelihood(design, cohort, units), blocks, structure)
-    return Setup(design, cohort, {block.name: block for block in blocks}, structure, pilot)
+    pilot = pilot_fit(Likelihood(design, cohort, units), list(blocks.values()), structure)
+    return Setup(design, cohort, blocks, structure, pilot)

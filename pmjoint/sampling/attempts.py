@@ -6,7 +6,7 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pmjoint.build.model import Planned
+from pmjoint.build.model import Planned, program_inputs
 from pmjoint.numerics.planning import MAX_BIAS, make_plan, method_of, quadrature_bias
 from pmjoint.numerics.program import Program
 from pmjoint.posterior.fit import Fit
@@ -19,6 +19,7 @@ from pmjoint.sampling.space import Space
 
 _CHECKED_DRAWS = 12
 _MOST_REPLANS = 2
+_MOST_DRAWS = 2_000  # in a chain, unless the user asks for more
 _MANY_EVENTS = 1_000
 
 # The whitened posterior is nearly standard normal. nutpie can integrate that part exactly, which
@@ -29,10 +30,16 @@ _QUARTER_TURN = {
     "mindepth": 1,
     "target_integration_time": 2.4,
 }
-_QUICK = {"draws": 500, "tune": 100, "target_accept": 0.8, **_QUARTER_TURN}
-_STEADY = {"draws": 500, "tune": 200, "target_accept": 0.95, **_QUARTER_TURN}
-_PLAIN = {"draws": 1_000, "tune": 500, "target_accept": 0.9}
-_CAREFUL = _PLAIN | {"target_accept": 0.99}
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "bold": {"draws": 500, "tune": 100, "target_accept": 0.7, **_QUARTER_TURN},
+    "quick": {"draws": 500, "tune": 100, "target_accept": 0.8, **_QUARTER_TURN},
+    "steady": {"draws": 500, "tune": 200, "target_accept": 0.95, **_QUARTER_TURN},
+    "plain": {"draws": 1_000, "tune": 500, "target_accept": 0.9},
+    "careful": {"draws": 1_000, "tune": 500, "target_accept": 0.99},
+}
+# What to start over with. Smaller steps cure divergences, and longer trajectories slow mixing.
+_IF_DIVERGENT = {"bold": "steady", "quick": "steady", "steady": "careful", "plain": "careful"}
+_IF_SLOW = {"bold": "plain", "quick": "plain", "steady": "plain"}
 
 
 class Request(NamedTuple):
@@ -54,17 +61,19 @@ class _Runner:
     ) -> None:
         self.model, self.request, self.rng, self.runs = model, request, rng, 0
         density = (compile_jax_density if request.backend == "jax" else compile_density)(model)
-        self.reals = next(j for j, v in enumerate(density.shared) if hasattr(v.tag, "planned"))
-        self.integers = next(j for j, v in enumerate(density.shared) if v.dtype == "uint32")
-        self.planned: Planned = density.shared[self.reals].tag.planned
+        self.buffers = [density.shared.index(variable) for variable in program_inputs(model)]
+        self.planned: Planned = program_inputs(model)[0].tag.planned
         self.space = Space(model, density, initvals, free_rates(self.planned.likelihood.design))
         self.last: Any = None
         self.seconds = 0.0
 
-    def run(self, settings: dict[str, Any], extend: bool = False) -> xr.DataTree:
+    def run(self, name: str, extend: bool = False) -> xr.DataTree:
+        """With ``extend``, double the last run's draws by an independent run of as many."""
         request, space = self.request, self.space
-        given = {"draws": request.draws, "tune": request.tune}
-        settings = settings | {name: value for name, value in given.items() if value} | request.nuts
+        given = {"draws": self.last[0].shape[1] if extend else request.draws, "tune": request.tune}
+        settings = (
+            _SETTINGS[name] | {k: value for k, value in given.items() if value} | request.nuts
+        )
         draws = settings["draws"] * (1 + extend)
         refuse_too_large(
             self.model,
@@ -82,7 +91,7 @@ class _Runner:
         )  # fmt: skip
         self.runs, self.seconds = self.runs + 1, self.seconds + seconds
         if extend and z.shape == self.last[0].shape:
-            # A second, independent run: split R-hat then compares the two as well.
+            # Split R-hat then compares the two runs as well.
             z = np.concatenate([self.last[0], z], axis=1)
             stats = xr.concat([self.last[1], stats], "draw").assign_coords(
                 draw=np.arange(z.shape[1])
@@ -91,7 +100,7 @@ class _Runner:
         idata = assemble(self.model, space, z, stats, self.seconds)
         fit, (likelihood, plan) = Fit(idata), self.planned
         self.planned = Planned(likelihood._replace(offsets=fit.typical_offsets), plan)
-        program = Program(space.data[self.reals], space.data[self.integers])
+        program = Program(*(space.data[j] for j in self.buffers))
         bias = quadrature_bias(*self.planned, program, fit.spread(_CHECKED_DRAWS))
         idata["posterior"].attrs.update(
             quadrature_bias=bias, time_orders=list(plan.orders), runs=self.runs
@@ -106,37 +115,45 @@ class _Runner:
             likelihood, fit.centre, fit.spread(_CHECKED_DRAWS), method_of(plan), strict
         )
         self.planned, self.last = Planned(likelihood, plan), None
-        self.space.data[self.reals], self.space.data[self.integers] = likelihood.program(plan)
+        for j, buffer in zip(self.buffers, likelihood.program(plan), strict=True):
+            self.space.data[j] = buffer
+
+    def first_settings(self) -> str:
+        # The user's own variables are not whitened, and their own options may not suit long steps.
+        if self.space.n_whitened < self.space.n_kept or set(self.request.nuts) - {"target_accept"}:
+            return "plain"
+        # With many events the posterior has no steep walls, and longer steps are safe.
+        events = self.planned.likelihood.cohort.possible.any(axis=1).sum()
+        return "bold" if events >= _MANY_EVENTS else "quick"
 
 
 def sample_until_sound(
     model: pm.Model, request: Request, initvals: Any, rng: np.random.Generator
 ) -> xr.DataTree:
     runner = _Runner(model, request, initvals, rng)
-    # With many events the posterior has no steep walls, and longer steps are safe.
-    many = runner.planned.likelihood.cohort.possible.any(axis=1).sum() >= _MANY_EVENTS
-    ladder = [_QUICK | {"target_accept": 0.7} if many else _QUICK, _STEADY, _CAREFUL]
-    if runner.space.n_whitened < runner.space.n_kept:  # the user's own variables are not whitened
-        ladder = [_PLAIN, _CAREFUL]
-    if request.nuts:
-        ladder = ladder[:1] if set(request.nuts) == {"target_accept"} else [_PLAIN]
-    idata, replans, extended = runner.run(ladder[0]), 0, False
+    name, replans = runner.first_settings(), 0
+    idata = runner.run(name)
     while (attrs := idata["posterior"].attrs)["problems"] and not attrs["partial"]:
-        unmixed = attrs["max_r_hat"] > MAX_RHAT or not attrs["min_ess_bulk"] >= MIN_ESS
-        close = attrs["min_ess_bulk"] >= MIN_ESS / 2 and not attrs["max_r_hat"] > 1.03
         if not attrs["quadrature_bias"] <= MAX_BIAS and replans < _MOST_REPLANS:
             replans += 1
             runner.replan(idata, 10.0**replans)
-            idata, extended = runner.run(ladder[0]), False
-        elif unmixed and close and not (attrs["divergences"] or extended or request.draws):
-            idata, extended = runner.run(ladder[0], extend=True), True
-        elif len(ladder) > 1 and (attrs["divergences"] or (unmixed and not request.draws)):
-            ladder = (
-                ladder[1:] if attrs["divergences"] or ladder[0] is _PLAIN else [_PLAIN, _CAREFUL]
-            )
-            if ladder[0] is _CAREFUL and not attrs["divergences"]:
-                break  # smaller steps cure divergences, not slow mixing
-            idata, extended = runner.run(ladder[0]), False
-        else:
+            idata = runner.run(name)
+            continue
+        unmixed = attrs["max_r_hat"] > MAX_RHAT or not attrs["min_ess_bulk"] >= MIN_ESS
+        slow = unmixed and not (attrs["divergences"] or request.draws)
+        if slow and _more_would_do(idata):
+            idata = runner.run(name, extend=True)
+            continue
+        remedies = _IF_DIVERGENT if attrs["divergences"] else _IF_SLOW if slow else {}
+        if request.nuts or name not in remedies:
             break
+        name = remedies[name]
+        idata = runner.run(name)
     return idata
+
+
+def _more_would_do(idata: xr.DataTree) -> bool:
+    """Whether the chains should pass before they reach ``_MOST_DRAWS``, as they are going."""
+    attrs, growth = idata["posterior"].attrs, _MOST_DRAWS / idata["posterior"].sizes["draw"]
+    promising = attrs["min_ess_bulk"] * growth >= MIN_ESS
+    return growth >= 2 and promising and not attrs["max_r_hat"] - 1 > 1.5 * growth * (MAX_RHAT - 1)

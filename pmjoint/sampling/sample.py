@@ -49,7 +49,7 @@ def sample(
 
     The keywords mean what they do in ``pm.sample``. NUTS starts near the mode, in coordinates
     whitened by the curvature there, so by default it takes 100 warm-up steps and 500 draws a chain.
-    If the checks fail it draws as many again, or starts over with smaller steps; give ``draws`` or
+    If the checks fail it draws more, or starts over with other steps; give ``draws`` or
     ``target_accept`` to fix them. Any other keyword of ``pm.sample``, such as ``nuts_sampler="pymc"``,
     hands the run to that function. ``backend="jax"``, the way to a GPU, needs ``effects="sampled"``.
 
