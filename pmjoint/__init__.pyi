@@ -58,9 +58,11 @@ from .prediction.patients import predict_incidence, predict_marker, predict_surv
 from .prediction.population import baseline_hazard, population_incidence, population_marker
 from .prediction.tidy import tidy
 from .sampling.sample import sample
+from .simulation.scenario import Scenario
 from .simulation.simulate import simulate
 from .simulation.tables import Simulation
 from .spec import Hazard, JointSpec, Marker
 from .workflows.cross_validation import cross_validate
 from .workflows.pieces import select_pieces
 from .workflows.sensitivity import masking_sensitivity, prior_grid, prior_sensitivity
+from .workflows.study import Study, simulation_study

@@ -9,29 +9,12 @@ import xarray as xr
 from arviz_stats.base import array_stats
 
 from pmjoint.components.base import choose
+from pmjoint.design.labels import labelled, original, owner
 from pmjoint.design.variables import move_baselines, named_variables
 from pmjoint.errors import SpecError
 from pmjoint.posterior.fit import Fit
 
 _RATIOS = ("coef", "association", "association_star")
-_OURS = re.compile(
-    r"coef|sigma|nu|shape|precision|gaps|baseline|association(_star)?|(association_\d+_|population_)?smoothing"
-    r"|(coef_)?(ridge|horseshoe)(_\d+)?"
-)
-
-
-def _owner(fit: Fit, name: str) -> str:
-    """The slug of the marker or cause that a variable belongs to, if any."""
-    slugs = [slug for slug in fit.design.slugs if _OURS.fullmatch(name.removeprefix(f"{slug}_"))]
-    return max((slug for slug in slugs if name.startswith(f"{slug}_")), key=len, default="")
-
-
-def _label(fit: Fit, slug: str) -> str:
-    """The original label, unless a marker and a cause share it and need their slugs to differ."""
-    spec = fit.design.spec
-    originals = [*(marker.name for marker in spec.markers), *spec.causes]
-    original = originals[fit.design.slugs.index(slug)]
-    return original if originals.count(original) == 1 else slug
 
 
 def reported_names(fit: Fit, own_only: bool = False) -> list[str]:
@@ -40,7 +23,7 @@ def reported_names(fit: Fit, own_only: bool = False) -> list[str]:
     ours = [
         n
         for n in names
-        if _owner(fit, n) or n in ("effect_sd", "effect_corr", "effect_chol", "masking_odds")
+        if owner(fit.design, n) or n in ("effect_sd", "effect_corr", "effect_chol", "masking_odds")
     ]
     theirs = [name for name in names if name not in ours and not re.search(r"_raw(_\d+)?$", name)]
     return ours if own_only else ours + theirs
@@ -58,19 +41,11 @@ def labelled_draws(fit: Fit, baseline_at: str = "reference") -> dict[str, np.nda
         )
     draws = {}
     for name in reported_names(fit):
-        slug, array = _owner(fit, name), posterior[name]
-        label = _label(fit, slug) if slug else ""
-        array = array.transpose("chain", "draw", ...)
-        terms, values = [array[dim].to_numpy() for dim in array.dims[2:]], array.to_numpy()
-        for index in np.ndindex(array.shape[2:]):
-            column = values[:, :, *index]
-            if name in ("effect_corr", "effect_chol") and (
-                index[1] > index[0] - (name == "effect_corr") or not column.any()
-            ):
-                continue  # fixed by the structure, or given twice
-            inside = ", ".join(str(term[j]) for term, j in zip(terms, index, strict=True))
-            draws[label + name.removeprefix(slug) + f"[{inside}]" * bool(index)] = column
-    return draws
+        array = posterior[name].transpose("chain", "draw", ...)
+        terms = [array[dim].to_numpy() for dim in array.dims[2:]]
+        draws |= labelled(design, name, array.to_numpy(), terms)
+    # The covariance's structure holds some entries at zero.
+    return {k: v for k, v in draws.items() if v.any() or not k.startswith("effect_c")}
 
 
 def _diagnostics(values: np.ndarray) -> dict[str, np.ndarray]:
@@ -136,7 +111,7 @@ def summary(
     """
     fit = Fit(idata)
     table = estimates(labelled_draws(fit, baseline_at), prob)
-    causes = [_label(fit, hazard.slug) for hazard in fit.design.hazards]
+    causes = [original(fit.design, hazard.slug) for hazard in fit.design.hazards]
     ratios = tuple(f"{cause}_{kind}[" for cause in causes for kind in _RATIOS)
     return _insert_ratios(table, "hr", table.index.str.startswith(ratios))
 

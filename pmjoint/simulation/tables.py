@@ -1,7 +1,7 @@
 """Simulated numbers as the tables that a user would have."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from pmjoint.design.model import Design
 from pmjoint.design.reading import steady_columns
 from pmjoint.errors import SpecError
 from pmjoint.simulation.draws import Outcomes
+from pmjoint.simulation.truth import true_values
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,7 +32,13 @@ class Simulation:
     periods: pd.DataFrame | None
     effects: pd.DataFrame
     parameters: dict[str, np.ndarray]
-    _arguments: dict[str, Any] = field(default_factory=dict)
+    _arguments: dict[str, Any]
+    _design: Design
+
+    @cached_property
+    def truth(self) -> pd.Series:
+        """The true value for each row of ``summary(fit, baseline_at="zero")``."""
+        return true_values(self._design, self.parameters)
 
     @cached_property
     def data(self) -> JointData:
@@ -111,7 +118,7 @@ def as_tables(
         outcomes.effects, pd.Index(cohort.ids, name=layout.id), design.effect_labels
     )
     return Simulation(
-        table, subjects, _periods(design, people, outcomes.exit), effects, truth, arguments
+        table, subjects, _periods(design, people, outcomes.exit), effects, truth, arguments, design
     )
 
 

@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 
 from pmjoint.build.parameters import add_parameters
 from pmjoint.build.pool import PYTHON
 from pmjoint.build.setup import Setup
 from pmjoint.components.base import choose
+from pmjoint.design.hazards import LinkDesign
+from pmjoint.design.labels import labelled
 from pmjoint.design.model import Design
 from pmjoint.design.variables import parameter_vector, variable_labels
 from pmjoint.errors import SpecError
@@ -35,8 +38,7 @@ def given_parameters(design: Design, given: Mapping[str, Any]) -> np.ndarray:
         if (star := f"{name}_star") in given and name not in given:
             values[name] = _array(star, given[star], terms)
             for link in stars[star].links:
-                rows = values["effect_chol"][link.marker.effects]
-                values[name][link.terms] @= np.linalg.inv(np.linalg.cholesky(rows @ rows.T))
+                values[name][link.terms] @= np.linalg.inv(_own(values["effect_chol"], link))
         elif name not in given:
             raise SpecError(
                 f"parameters has no {name!r}" + (f", with the terms {terms}." if terms else ".")
@@ -51,6 +53,36 @@ def given_parameters(design: Design, given: Mapping[str, Any]) -> np.ndarray:
                 f"In {name!r}, values must be finite, and rates, shapes and SDs above 0."
             )
     return vector
+
+
+def true_values(design: Design, variables: Mapping[str, np.ndarray]) -> pd.Series:
+    """The defining ``variables``, and those that follow from them, under the labels of ``summary``."""
+    parts: dict[str, Any] = {
+        name: (variables[name], [terms] if terms else [])
+        for name, terms in variable_labels(design).items()
+    }
+    if design.markers:
+        factor, effects = variables["effect_chol"], design.effect_labels
+        sds = np.linalg.norm(factor, axis=1)
+        parts["effect_sd"] = sds, [effects]
+        parts["effect_corr"] = factor @ factor.T / np.outer(sds, sds), [effects] * 2
+        parts["effect_chol"] = factor, [effects] * 2
+    for hazard in design.hazards:
+        if links := hazard.shared:
+            alpha = variables[f"{hazard.slug}_association"]
+            stars = np.concatenate([alpha[link.terms] @ _own(factor, link) for link in links])
+            terms = [label for link in links for label in link.labels]
+            parts[f"{hazard.slug}_association_star"] = stars, [terms]
+    values = {
+        k: v for name, part in parts.items() for k, v in labelled(design, name, *part).items()
+    }
+    return pd.Series(values, dtype=float, name="truth").rename_axis("parameter")
+
+
+def _own(factor: np.ndarray, link: LinkDesign) -> np.ndarray:
+    """The Cholesky factor of the covariance of one marker's effects, which turns α into α*."""
+    rows = factor[link.marker.effects]
+    return np.linalg.cholesky(rows @ rows.T)
 
 
 def _array(name: str, value: Any, terms: list[str] | None) -> np.ndarray:

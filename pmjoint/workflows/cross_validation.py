@@ -16,7 +16,7 @@ from pmjoint.errors import SpecError
 from pmjoint.posterior.summary import check_probability
 from pmjoint.prediction.patients import predict_incidence
 from pmjoint.spec import JointSpec
-from pmjoint.workflows.running import diagnostics, fit_quietly, run_all, warn_unconverged
+from pmjoint.workflows.running import diagnostics, fit_quietly, run_all, seeded, warn_unconverged
 
 
 class CrossValidation(NamedTuple):
@@ -59,7 +59,7 @@ def cross_validate(
     fold = np.empty(data.n_subjects, int)
     fold[np.lexsort((rng.random(len(fold)), data.outcome))] = 1 + np.arange(len(fold)) % folds
     jobs: Any = {k: (spec, data, fold == k, windows, sample_kwargs) for k in range(1, folds + 1)}
-    results = run_all(_held_out, jobs, executor=executor, random_seed=rng, progressbar=progressbar)
+    results = run_all(_held_out, seeded(jobs, rng), executor, progressbar)
     checks = {k: found for k, (_, found) in results.finished.items()}
     warn_unconverged({k: found["converged"] for k, found in checks.items()})
 
@@ -111,7 +111,7 @@ def _held_out(
     windows: dict[Any, np.ndarray],
     options: dict[str, Any],
 ) -> tuple[dict[Any, pd.DataFrame], dict[str, Any]]:
-    idata = fit_quietly(spec, data.subset(~held), seed, options | {"log_likelihood": False})
+    idata = fit_quietly(seed, spec, data.subset(~held), options | {"log_likelihood": False})
     tables = {}
     for (landmark, horizon), at_risk in windows.items():
         if (new := held & at_risk).any():

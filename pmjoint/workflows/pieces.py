@@ -17,7 +17,7 @@ from pmjoint.posterior.criteria import dic
 from pmjoint.posterior.fit import Fit
 from pmjoint.posterior.scores import add_log_likelihood
 from pmjoint.spec import JointSpec
-from pmjoint.workflows.running import diagnostics, fit_quietly, run_all, warn_unconverged
+from pmjoint.workflows.running import diagnostics, fit_quietly, run_all, seeded, warn_unconverged
 
 MAX_GRID = 1_000
 
@@ -63,9 +63,7 @@ def select_pieces(
     jobs: Any = {
         counts: (tried.survival_only(), data, sample_kwargs) for counts, tried in specs.items()
     }
-    results = run_all(
-        _score, jobs, executor=executor, random_seed=random_seed, progressbar=progressbar
-    )
+    results = run_all(_score, seeded(jobs, random_seed), executor, progressbar)
     warn_unconverged({counts: row["converged"] for counts, row in results.finished.items()})
     index = pd.MultiIndex.from_tuples(list(results.finished), names=list(grid))
     table = pd.DataFrame(list(results.finished.values()), index).sort_values("dic", kind="stable")
@@ -74,7 +72,7 @@ def select_pieces(
 
 
 def _score(seed: int, spec: JointSpec, data: JointData, options: dict[str, Any]) -> dict[str, Any]:
-    idata = fit_quietly(spec, data, seed, options | {"log_likelihood": False})
+    idata = fit_quietly(seed, spec, data, options | {"log_likelihood": False})
     fit = Fit(idata)
     # DIC's Monte Carlo error decides close calls, so use every draw that memory allows.
     draws = max(400, 50_000_000 // len(fit.cohort))

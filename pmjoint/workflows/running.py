@@ -1,21 +1,28 @@
 """Run many fits, here or on an executor, with the same results either way."""
 
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Generator, Mapping, MutableMapping
 from concurrent.futures import Executor, as_completed
-from contextvars import copy_context
+from contextlib import closing
+from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import Any, NamedTuple
 
 import cloudpickle
+import pymc as pm
 import xarray as xr
 from pymc.util import RandomState, get_random_generator
 from rich.progress import track
 
 from pmjoint.build.model import build_model
+from pmjoint.components.base import require_kind
 from pmjoint.data import JointData, some
 from pmjoint.errors import ConvergenceWarning, PmjointWarning
 from pmjoint.sampling.sample import WARN, sample
 from pmjoint.spec import JointSpec
+
+_CORES: ContextVar[int | None] = ContextVar("cores", default=None)
+"""One on an executor, whose workers already fill the machine."""
 
 
 class Results(NamedTuple):
@@ -26,11 +33,15 @@ class Results(NamedTuple):
 
 
 def fit_quietly(
-    spec: JointSpec, data: JointData, seed: int, options: Mapping[str, Any]
+    seed: int, spec: JointSpec, data: JointData, options: Mapping[str, Any]
 ) -> xr.DataTree:
+    options = dict(options)
+    return sample_quietly(seed, build_model(spec, data, options.pop("effects", "auto")), options)
+
+
+def sample_quietly(seed: int, model: pm.Model, options: Mapping[str, Any]) -> xr.DataTree:
     """Warnings do not travel back from workers, so callers read ``diagnostics`` instead."""
-    options = {"progressbar": False, **options}
-    model = build_model(spec, data, options.pop("effects", "auto"))
+    options = {"progressbar": False, "cores": _CORES.get(), **options}
     context = copy_context()
     context.run(WARN.set, False)
     idata = context.run(sample, model, random_seed=seed, **options)
@@ -48,49 +59,66 @@ def diagnostics(idata: xr.DataTree) -> dict[str, Any]:
 def _call(payload: bytes) -> bytes:
     # cloudpickle carries component classes that were defined in a notebook.
     function, arguments = cloudpickle.loads(payload)
-    return cloudpickle.dumps(function(*arguments))
+    context = copy_context()
+    context.run(_CORES.set, 1)
+    return cloudpickle.dumps(context.run(function, *arguments))
+
+
+def seeded(jobs: Mapping[Any, tuple], random_seed: RandomState) -> dict[Any, tuple]:
+    """Each job's arguments with a seed of its own before them."""
+    seeds = get_random_generator(random_seed).integers(2**31, size=len(jobs)).tolist()
+    return {key: (seed, *jobs[key]) for key, seed in zip(jobs, seeds, strict=True)}
+
+
+def _outcomes(
+    function: Callable, jobs: Mapping[Any, tuple], executor: Executor | None
+) -> Generator[tuple[Any, Callable]]:
+    """Each key as its job ends, with a function that gives the result or raises the job's error."""
+    if executor is None:
+        yield from ((key, partial(function, *arguments)) for key, arguments in jobs.items())
+        return
+    require_kind("executor", executor, Executor, "ProcessPoolExecutor() or client.get_executor()")
+    futures = {executor.submit(_call, cloudpickle.dumps((function, a))): k for k, a in jobs.items()}
+    try:
+        for future in as_completed(futures):
+            yield futures[future], lambda future=future: cloudpickle.loads(future.result())
+    finally:
+        for future in futures:  # after an interrupt, the queue must not run on
+            future.cancel()
 
 
 def run_all(
     function: Callable,
-    jobs: Mapping[Hashable, tuple],
-    *,
+    jobs: Mapping[Any, tuple],
     executor: Executor | None,
-    random_seed: RandomState,
     progressbar: bool,
+    finished: MutableMapping[Any, Any] | None = None,
 ) -> Results:
-    """Call ``function(seed, *arguments)`` for each job. One that fails does not stop the others."""
-    seeds = get_random_generator(random_seed).integers(2**31, size=len(jobs)).tolist()
-    calls = {
-        key: (seed, *arguments) for (key, arguments), seed in zip(jobs.items(), seeds, strict=True)
-    }
-    if executor is None:
-        outcomes: Any = ((key, lambda key=key: function(*calls[key])) for key in calls)
-    else:
-        futures = {
-            executor.submit(_call, cloudpickle.dumps((function, a))): key
-            for key, a in calls.items()
-        }
-        outcomes = (
-            (futures[f], lambda f=f: cloudpickle.loads(f.result())) for f in as_completed(futures)
-        )
-    finished, errors = {}, {}
-    for key, result in track(outcomes, "Fitting", total=len(jobs), disable=not progressbar):
-        try:
-            finished[key] = result()
-        except Exception as error:
-            errors[key] = error
-    if not finished:
+    """Call ``function(*arguments)`` for each job. One that fails does not stop the others.
+
+    Jobs that are already in ``finished`` are skipped, and each new result goes there at once.
+    """
+    finished, errors = {} if finished is None else finished, {}
+    waiting = {key: arguments for key, arguments in jobs.items() if key not in finished}
+    with closing(_outcomes(function, waiting, executor)) as outcomes:
+        for key, outcome in track(outcomes, "Fitting", len(waiting), disable=not progressbar):
+            try:
+                result = outcome()
+            except Exception as error:
+                errors[key] = error
+            else:
+                finished[key] = result
+    if len(errors) == len(jobs):
         raise errors[next(iter(jobs))]
     failed = {key: f"{type(errors[key]).__name__}: {errors[key]}" for key in jobs if key in errors}
     if failed:
         warnings.warn(
             f"{len(failed)} of {len(jobs)} fits failed, and the others are kept: "
-            + "; ".join(f"{key}: {reason}" for key, reason in failed.items()),
+            + some(f"{key}: {reason}" for key, reason in failed.items()),
             PmjointWarning,
             stacklevel=3,
         )
-    return Results({key: finished[key] for key in jobs if key in finished}, failed)
+    return Results({key: finished[key] for key in jobs if key not in errors}, failed)
 
 
 def warn_unconverged(converged: Mapping[Any, bool]) -> None:

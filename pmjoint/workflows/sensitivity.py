@@ -15,7 +15,7 @@ from pmjoint.data import JointData
 from pmjoint.errors import SpecError
 from pmjoint.posterior.summary import summary
 from pmjoint.spec import JointSpec
-from pmjoint.workflows.running import diagnostics, fit_quietly, run_all, warn_unconverged
+from pmjoint.workflows.running import diagnostics, fit_quietly, run_all, seeded, warn_unconverged
 
 MAX_ALTERNATIVES = 1_000
 REFERENCE = "reference"
@@ -89,9 +89,7 @@ def prior_sensitivity(
     }
     options = {"log_likelihood": False} | sample_kwargs
     jobs: Any = {name: (tried, data, options) for name, tried in specs.items()}
-    fits, failed = run_all(
-        _fit, jobs, executor=executor, random_seed=random_seed, progressbar=progressbar
-    )
+    fits, failed = run_all(fit_quietly, seeded(jobs, random_seed), executor, progressbar)
     warn_unconverged({name: diagnostics(fit)["converged"] for name, fit in fits.items()})
     tables = {
         name: summary(fit, prob=prob)[["mean", "sd", "lower", "upper", "ess_bulk", "r_hat"]]
@@ -108,10 +106,6 @@ def prior_sensitivity(
             **{k: diagnostics(fits[name])[k] for k in ("divergences", "converged")}
         )
     return Sensitivity(pd.concat(tables, names=["prior"]).reset_index(), fits, failed)
-
-
-def _fit(seed: int, spec: JointSpec, data: JointData, options: dict[str, Any]) -> xr.DataTree:
-    return fit_quietly(spec, data, seed, options)
 
 
 def with_priors(spec: JointSpec, priors: Mapping[str, Any] | JointSpec) -> JointSpec:

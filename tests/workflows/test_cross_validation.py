@@ -27,7 +27,7 @@ def trained_on(monkeypatch, data):
         "problems": "",
     }
 
-    def fit_quietly(spec, training, seed, options):
+    def fit_quietly(seed, spec, training, options):
         seen.append(set(training.ids))
         if options.get("break_without") not in (None, *training.ids):
             raise pj.FitError("no luck")
