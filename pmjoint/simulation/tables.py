@@ -63,7 +63,11 @@ def as_tables(
     layout, delayed = design.layout, bool(cohort.entry.any())
     time, exit = layout.time or "time", layout.event_time or "event_time"
     entry = layout.entry_time or "entry_time" if delayed else None
-    covariates = people.subject_covariates(steady_columns(design))
+    # A formula that reads the periods may read columns that never change too.
+    mixed = _changing_columns(design, "periods")
+    dated = [name for name in mixed if people.periods and people.periods.rows.has(name)]
+    steady = [*steady_columns(design), *(name for name in mixed if name not in dated)]
+    covariates = people.subject_covariates(dict.fromkeys(steady))
     taken = {label_key(cause) for cause in design.spec.causes}
     censored, unknown = (label + "_" * (label in taken) for label in ("censored", "unknown"))
     true_cause = np.array([*design.spec.causes, censored])[outcomes.cause]
@@ -118,7 +122,13 @@ def as_tables(
         outcomes.effects, pd.Index(cohort.ids, name=layout.id), design.effect_labels
     )
     return Simulation(
-        table, subjects, _periods(design, people, outcomes.exit), effects, truth, arguments, design
+        table,
+        subjects,
+        _periods(design, people, dated, outcomes.exit),
+        effects,
+        truth,
+        arguments,
+        design,
     )
 
 
@@ -142,12 +152,14 @@ def _carried(people: Histories, columns: list[str], visits: Visits) -> dict[str,
     return {name: values.array.take(rows) for name, values in frame.items()}  # type: ignore[misc]
 
 
-def _periods(design: Design, people: Histories, exit: np.ndarray) -> pd.DataFrame | None:
+def _periods(
+    design: Design, people: Histories, columns: list[str], exit: np.ndarray
+) -> pd.DataFrame | None:
     """The given periods, with each subject's last one carried on to their exit."""
-    if not (columns := _changing_columns(design, "periods")):
+    if not columns:
         return None
     (subject, time, frame), layout = changes(people, columns, "periods"), design.layout
-    start = np.nextafter(time, -np.inf) if people.periods else time
+    start = np.nextafter(time, -np.inf)
     stop = np.where(np.diff(subject, append=-1) == 0, np.roll(start, -1), exit[subject])
     frame = frame.assign(**{layout.id: people.ids[subject], layout.start: start, layout.stop: stop})
     return frame[start < exit[subject]].reset_index(drop=True)
