@@ -62,7 +62,7 @@ from .simulation.scenario import Scenario
 from .simulation.simulate import simulate
 from .simulation.tables import Simulation
 from .spec import Hazard, JointSpec, Marker
-from .workflows.cross_validation import cross_validate
-from .workflows.pieces import select_pieces
-from .workflows.sensitivity import masking_sensitivity, prior_grid, prior_sensitivity
+from .workflows.cross_validation import CrossValidation, cross_validate
+from .workflows.pieces import PieceSelection, select_pieces
+from .workflows.sensitivity import Sensitivity, masking_sensitivity, prior_grid, prior_sensitivity
 from .workflows.study import Study, simulation_study

@@ -39,10 +39,8 @@ def describe_spec(spec: Any, priors: bool = True) -> Description:
     """The equations, with the user's priors and the rules by which data will scale the others."""
     sections = []
     for marker in spec.markers:
-        mean, scale = (
-            f"{_bare(marker.trajectory)} in time, with random effects b",
-            marker.family.link,
-        )
+        mean = f"{_bare(marker.trajectory)} in time, with random effects b"
+        scale = marker.family.link
         rows = [
             (
                 "y(t)",

@@ -6,21 +6,15 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from pmjoint.arguments import choose, require_count, require_kind, require_positive
 from pmjoint.components.associations import Association, Link, SharedEffects
-from pmjoint.components.base import (
-    FrozenMap,
-    Part,
-    choose,
-    require_count,
-    require_kind,
-    require_positive,
-)
+from pmjoint.components.base import FrozenMap, Part
 from pmjoint.components.baselines import Baseline
 from pmjoint.components.covariances import LKJ, Covariance
 from pmjoint.components.families import Family, Normal
 from pmjoint.components.priors import Component, Prior
 from pmjoint.components.trajectories import Curve, Trajectory
-from pmjoint.data import check_formula, label_key, label_of
+from pmjoint.data import check_formula, label_key, label_of, position_of
 from pmjoint.description import Description, describe_spec
 from pmjoint.errors import SpecError
 
@@ -181,10 +175,7 @@ class JointSpec(Part):
         return self.replace(hazards=hazards)
 
     def cause_index(self, cause: Any) -> int:
-        keys = [label_key(label) for label in self.causes]
-        if label_key(cause) not in keys:
-            choose("cause", cause, self.causes)
-        return keys.index(label_key(cause))
+        return position_of("cause", cause, self.causes)
 
     def _description(self) -> Description:
         return describe_spec(self)

@@ -13,7 +13,7 @@ from pymc.util import RandomState
 from pmjoint.accuracy.risks import Risks, Source, read_risks
 from pmjoint.accuracy.unknown import membership
 from pmjoint.accuracy.window import Weights, Window
-from pmjoint.components.base import require_count
+from pmjoint.arguments import require_count
 from pmjoint.data import JointData
 from pmjoint.errors import DataWarning
 
@@ -231,10 +231,8 @@ def _calibrated(
         # With no cases, or only cases, every replicate agrees: use the exact binomial bound.
         known = window.at(window.weights(np.ones((1, len(window)))), window.horizon)[0] > 0
         bound = ((1 - prob) / 2) ** (1 / np.maximum(known @ members, 1))
-        lower, upper = (
-            np.where(observed == 1, bound, lower),
-            np.where(observed == 0, 1 - bound, upper),
-        )
+        lower = np.where(observed == 1, bound, lower)
+        upper = np.where(observed == 0, 1 - bound, upper)
     sizes = np.bincount(group)
     columns = {"predicted": risk @ members / sizes, **_named("observed", (observed, lower, upper))}
     columns |= {"at_risk": sizes, "events": np.bincount(group[case], minlength=len(used))}

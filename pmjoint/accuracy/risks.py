@@ -1,6 +1,5 @@
 """The risks to be scored, from a fit or from anyone's table, matched to the outcomes by id."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +8,7 @@ import xarray as xr
 from pymc.util import RandomState
 
 from pmjoint.accuracy.window import Window
-from pmjoint.components.base import choose
-from pmjoint.data import JointData, label_key, some
+from pmjoint.data import JointData, label_key, position_of, some
 from pmjoint.errors import DataError, SpecError
 from pmjoint.posterior.fit import Fit
 from pmjoint.prediction.patients import predict_incidence
@@ -49,7 +47,7 @@ def read_risks(
     window = Window(data, causes, landmark, horizon)
     if cause is None and not is_fit and len(causes) != 1:
         raise SpecError(f"Say which cause these are the risks of, with cause=: {some(causes, 20)}.")
-    chosen = list(range(len(causes))) if cause is None else [cause_position(cause, causes)]
+    chosen = list(range(len(causes))) if cause is None else [position_of("cause", cause, causes)]
     for k in chosen:
         window.require_known(k)
     if is_fit:
@@ -59,13 +57,6 @@ def read_risks(
     _refuse_row_numbers(source.index, data.ids)
     table = _between(source, window) if over_time else source.to_frame(window.horizon)
     return Risks(window, table.columns.to_numpy(float), {chosen[0]: _joined(table, window.ids)})
-
-
-def cause_position(cause: Any, causes: Sequence[str]) -> int:
-    keys = [label_key(known) for known in causes]
-    if label_key(cause) not in keys:
-        choose("cause", cause, causes)
-    return keys.index(label_key(cause))
 
 
 def _predicted(

@@ -8,10 +8,9 @@ import numpy as np
 from pymc.util import RandomState, get_random_generator
 
 from pmjoint.accuracy.unknown import CauseShares
-from pmjoint.components.base import require_count
+from pmjoint.arguments import require_count, require_probability
 from pmjoint.data import JointData, some
 from pmjoint.errors import DataError, SpecError
-from pmjoint.posterior.summary import check_probability
 
 _CELLS = 500_000  # replicates × subjects at a time
 
@@ -109,7 +108,7 @@ class Window:
         everyone who reaches the horizon, so none has to be thrown away.
         """
         require_count("bootstrap", bootstrap, 0, 100_000)
-        check_probability(prob)
+        require_probability(prob)
         rng, size = get_random_generator(random_seed), max(_CELLS // len(self), 1)
         value = statistic(self.weights(np.ones((1, len(self)))))
         replicates = [

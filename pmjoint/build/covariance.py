@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 
+from pmjoint.arguments import require_count
 from pmjoint.build.coefficients import Lines, request_sds
 from pmjoint.build.ops import lower_inverse
 from pmjoint.build.pool import ZERO, Pool, datum
 from pmjoint.build.setup import Setup
-from pmjoint.components.base import require_count
 from pmjoint.components.covariances import Cholesky, InverseWishart
 from pmjoint.components.priors import Prior, half_normal, normal, pick
 from pmjoint.design.priors import WEAK
@@ -135,10 +135,8 @@ class CovarianceRequest:
         if (self.partials == ZERO).all():
             factor = self._matrix(self.entries)
         else:
-            partial, sds = (
-                self._matrix(self.partials),
-                self._matrix(np.tile(self.entries.diagonal(), (q, 1)).T),
-            )
+            partial = self._matrix(self.partials)
+            sds = self._matrix(np.tile(self.entries.diagonal(), (q, 1)).T)
             unexplained = pt.log1p(-(partial**2)) @ datum(np.triu(np.full((q, q), 0.5), 1))
             factor = sds * (partial + datum(np.eye(q))) * pt.exp(unexplained)
         return factor, lower_inverse(factor)

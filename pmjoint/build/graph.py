@@ -58,10 +58,8 @@ def log_likelihood(program: pg.Program, parameters: Any, effects: Any, offsets: 
     steps, terms = pg.table(program, pg.STEPS, 4), pg.table(program, pg.TERMS, pg.EVENT + 1)
     blocks, pairs = pg.table(program, pg.BLOCKS, pg.SIZE + 1), pg.table(program, pg.PAIRS, 3)
     columns, effect_of = (pg.table(program, which, 1)[:, 0] for which in (pg.COLUMNS, pg.EFFECT_OF))
-    units, pool = (
-        pg.table(program, pg.UNITS, WIDTH),
-        program.reals[: program.integers[pg.N_POOL] * WIDTH].reshape(-1, WIDTH),
-    )
+    units = pg.table(program, pg.UNITS, WIDTH)
+    pool = program.reals[: program.integers[pg.N_POOL] * WIDTH].reshape(-1, WIDTH)
     if q and blocks[:, pg.N_NODES].any():
         raise SpecError(
             'This backend needs build_model(..., effects="sampled"), and under delayed entry also '
@@ -134,10 +132,8 @@ def log_likelihood(program: pg.Program, parameters: Any, effects: Any, offsets: 
             slots[at(terms[rows, f], own)] for f in (pg.TOTAL, pg.AFTER, pg.EVENT)
         )
         if kind == pg.HAZARD:
-            density, at_exit = (
-                density[own].inc(-total * pt.exp(x)),
-                at_exit[own].inc(event * pt.exp(x)),
-            )
+            density = density[own].inc(-total * pt.exp(x))
+            at_exit = at_exit[own].inc(event * pt.exp(x))
         else:
             value = (
                 x * (x / 2 - total)

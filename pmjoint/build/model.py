@@ -9,11 +9,11 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.raise_op import CheckAndRaise
 
+from pmjoint.arguments import choose
 from pmjoint.build.ops import JointLikelihood
 from pmjoint.build.parameters import Parameters, add_parameters
 from pmjoint.build.pool import datum
 from pmjoint.build.setup import Setup, prepare
-from pmjoint.components.base import choose
 from pmjoint.data import JointData
 from pmjoint.description import Description, describe_spec
 from pmjoint.design.record import RECORD, cohort_arrays, encode

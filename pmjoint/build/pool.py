@@ -144,10 +144,8 @@ class Pool:
         reals += [self._normals(normal, pt.concatenate(parts))] if normal else []
         self._order += [*real, *normal]
         self._logs = {handle: len(self._order) + j for j, handle in enumerate(positive)}
-        self.values, self.size = (
-            pt.concatenate([*parts, *reals, *logs]),
-            len(self._order) + len(positive),
-        )
+        self.values = pt.concatenate([*parts, *reals, *logs])
+        self.size = len(self._order) + len(positive)
 
     def at(self, handles: Any) -> np.ndarray:
         position = np.zeros(len(self._items) + 2, int)
@@ -173,10 +171,8 @@ class Pool:
         }
         shape = {} if values else {"shape": len(items)}
         raw = self._register(kind, handles, lambda name: getattr(pm, kind)(name, **values, **shape))
-        starts, transform = (
-            np.array([item.start for item in items]),
-            pm.modelcontext(None).rvs_to_transforms[raw],
-        )
+        starts = np.array([item.start for item in items])
+        transform = pm.modelcontext(None).rvs_to_transforms[raw]
         with np.errstate(all="ignore"):
             if kind in POSITIVE:
                 starts = np.log(starts)

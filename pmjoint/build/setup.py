@@ -10,9 +10,11 @@ from pmjoint.design.baseline_priors import baseline_block
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.effects import EffectStructure, effect_structure
 from pmjoint.design.extra_priors import family_blocks, masking_block
+from pmjoint.design.hazard_priors import hazard_block
 from pmjoint.design.learning import learn
+from pmjoint.design.marker_priors import marker_block
 from pmjoint.design.model import Design
-from pmjoint.design.priors import Block, hazard_block, marker_block
+from pmjoint.design.priors import Block
 from pmjoint.design.variables import cholesky_factor
 from pmjoint.numerics.likelihood import Likelihood
 from pmjoint.numerics.pilot import Pilot, pilot_fit

@@ -8,13 +8,12 @@ import xarray as xr
 from pymc.util import RandomState, get_random_generator
 
 from pmjoint.accuracy.unknown import CauseShares
+from pmjoint.arguments import require_count, require_probability
 from pmjoint.checks.nonparametric import aalen_johansen, followed_times
-from pmjoint.components.base import require_count
 from pmjoint.components.families import Normal
 from pmjoint.design.cohort import Cohort, Visits
 from pmjoint.errors import FitError
 from pmjoint.posterior.fit import Fit
-from pmjoint.posterior.summary import check_probability
 from pmjoint.simulation.draws import Outcomes, draw_outcomes, draw_values
 from pmjoint.simulation.follow_up import censoring_like, schedule_like, until
 
@@ -37,7 +36,7 @@ def check_incidence(
     """
     fit, rng = Fit(idata), get_random_generator(random_seed)
     cohort = fit.cohort
-    check_probability(prob)
+    require_probability(prob)
     if times is None:
         times = np.linspace(cohort.entry.min(), np.quantile(cohort.exit, 0.95), 101)
     times = followed_times(times, cohort.exit.max())
@@ -78,7 +77,7 @@ def check_marker(
     design, cohort = fit.design, fit.cohort
     index = design.spec.markers.index(fit.marker(marker).spec)
     require_count("periods", periods, 1, 100)
-    check_probability(prob)
+    require_probability(prob)
     real = until(cohort.visits[index], cohort.exit)
     family = design.spec.markers[index].family
     if isinstance(family, Normal):  # replicates are recorded at the detection limits

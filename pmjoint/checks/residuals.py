@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from pymc.util import RandomState, get_random_generator
-from scipy.special import ndtri, softmax
+from scipy.special import ndtri
 
 from pmjoint.design.cohort import Cohort
 from pmjoint.numerics.effects import EffectSampler, common_noise
-from pmjoint.numerics.hazards import SubjectHazard, log_hazards, masking_logs
+from pmjoint.numerics.hazards import SubjectHazard, cause_chances
 from pmjoint.numerics.quadrature import time_grid
 from pmjoint.numerics.units import whole
 from pmjoint.posterior.fit import Fit
@@ -91,7 +91,11 @@ def event_residuals(
     fit = Fit(idata)
     causes, tables = fit.design.spec.causes, []
     for many, one in _chunks(fit, draws, random_seed):
-        cohort, event, expected = many.cohort, _events(fit, many), _cumulative(fit, many)
+        cohort, event, expected = (
+            many.cohort,
+            cause_chances(fit.design, *many),
+            _cumulative(fit, many),
+        )
         columns = {
             "cause": np.tile(causes, len(cohort)),
             "time": np.repeat(cohort.exit, len(causes)),
@@ -102,19 +106,6 @@ def event_residuals(
         }
         tables.append(pd.DataFrame(columns, np.repeat(cohort.ids, len(causes))))
     return pd.concat(tables).rename_axis(fit.design.layout.id)
-
-
-def _events(fit: Fit, draws: _Draws) -> np.ndarray:
-    """The probability that each subject left by each cause: (subject, cause)."""
-    cohort, ended = draws.cohort, draws.cohort.possible.any(axis=1)
-    logs = log_hazards(
-        fit.design, cohort, np.where(ended, cohort.exit, fit.design.span[1]), *draws[1:]
-    )
-    events = np.zeros(cohort.possible.shape)
-    events[ended] = softmax(
-        (logs + masking_logs(fit.design, cohort, draws.parameters))[:, ended], axis=-1
-    ).mean(axis=0)
-    return events
 
 
 def _cumulative(fit: Fit, draws: _Draws) -> np.ndarray:

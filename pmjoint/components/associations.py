@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from pmjoint.components.base import require_count, require_flag, require_positive
+from pmjoint.arguments import require_count, require_flag, require_positive
 from pmjoint.components.priors import Component
 from pmjoint.components.trajectories import Curve
 from pmjoint.data import check_formula

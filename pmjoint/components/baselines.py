@@ -8,15 +8,16 @@ import numpy as np
 from scipy import sparse
 from scipy.interpolate import BSpline
 
-from pmjoint.components.base import choose, distinct_times, require_count, require_flag, short
+from pmjoint.arguments import choose, distinct_times, require_count, require_flag
 from pmjoint.components.priors import Component
 from pmjoint.components.splines import difference_penalty
+from pmjoint.data import short
 from pmjoint.errors import SpecError
 
 MAX_PIECES = 500
 MAX_SPLINE_DF = 50
 
-Link = Literal["identity", "rate", "shape"]
+Reported = Literal["identity", "rate", "shape"]
 
 
 class Baseline(Component):
@@ -51,7 +52,7 @@ class Baseline(Component):
     def names(self) -> list[str]:
         return [f"term {j + 1}" for j in range(self.size())]
 
-    def links(self) -> list[Link]:
+    def links(self) -> list[Reported]:
         """How each reported parameter enters: as it is, as its log, or as a Weibull shape."""
         return ["identity"] * self.size()
 
@@ -87,7 +88,7 @@ class Exponential(Baseline):
     def names(self) -> list[str]:
         return ["rate"]
 
-    def links(self) -> list[Link]:
+    def links(self) -> list[Reported]:
         return ["rate"]
 
 
@@ -103,7 +104,7 @@ class Weibull(Baseline):
     def names(self) -> list[str]:
         return ["rate", "shape"]
 
-    def links(self) -> list[Link]:
+    def links(self) -> list[Reported]:
         return ["rate", "shape"]
 
 
@@ -118,7 +119,7 @@ class Gompertz(Baseline):
     def names(self) -> list[str]:
         return ["rate", "growth"]
 
-    def links(self) -> list[Link]:
+    def links(self) -> list[Reported]:
         return ["rate", "identity"]
 
 
@@ -185,7 +186,7 @@ class Piecewise(Baseline):
         edges = short([0, *self.breaks(), np.inf])
         return [f"{low} to {high}" for low, high in itertools.pairwise(edges)]
 
-    def links(self) -> list[Link]:
+    def links(self) -> list[Reported]:
         return ["rate"] * self.size()
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from pmjoint.components.base import require_flag, require_positive
+from pmjoint.arguments import require_flag, require_positive
 from pmjoint.components.priors import Component
 
 

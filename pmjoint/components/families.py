@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from scipy import special
 
-from pmjoint.components.base import require_count
+from pmjoint.arguments import require_count
 from pmjoint.components.priors import Component, Prior, half_normal
 from pmjoint.data import label_key, label_of
 from pmjoint.errors import SpecError

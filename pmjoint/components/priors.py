@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 import pymc as pm
 
-from pmjoint.components.base import FrozenMap, Part, choose, require_positive
+from pmjoint.arguments import choose, require_positive
+from pmjoint.components.base import FrozenMap, Part
 from pmjoint.errors import SpecError
 
 REAL = ("Normal", "StudentT", "Cauchy", "Laplace", "Logistic", "SkewNormal", "Flat")

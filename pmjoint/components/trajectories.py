@@ -7,10 +7,10 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from pmjoint.components.base import choose, distinct_times, require_count, require_flag, short
+from pmjoint.arguments import choose, distinct_times, require_count, require_flag
 from pmjoint.components.priors import Component
 from pmjoint.components.splines import natural_cardinal
-from pmjoint.data import check_formula
+from pmjoint.data import check_formula, short
 from pmjoint.errors import DataError, SpecError
 
 MAX_KNOTS = 30

@@ -5,7 +5,7 @@ from pmjoint.data.coding import Coding
 from pmjoint.data.formula import check_formula
 from pmjoint.data.histories import Histories
 from pmjoint.data.joint import JointData
-from pmjoint.data.labels import label_key, label_of, some
+from pmjoint.data.labels import label_key, label_of, position_of, short, some
 from pmjoint.data.layout import Layout
 
 __all__ = [
@@ -17,5 +17,7 @@ __all__ = [
     "check_formula",
     "label_key",
     "label_of",
+    "position_of",
+    "short",
     "some",
 ]

@@ -2,11 +2,13 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+
+from pmjoint.arguments import choose
 
 NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _WHOLE = re.compile(r"(-?[0-9]+)\.0+")
@@ -56,3 +58,21 @@ def some(values: Iterable[Any], limit: int = 3) -> str:
 def quoted(labels: Iterable[Any], limit: int = 40) -> str:
     """Like `some`, with each label in quotes so that commas inside one stay readable."""
     return some((repr(label_of(label)[:80]) for label in labels), limit) or "none"
+
+
+def short(times: Iterable[float]) -> list[str]:
+    """Times as text, with as few digits as keep them apart."""
+    times = list(times)
+    for digits in range(4, 18):
+        labels = [f"{time:.{digits}g}" for time in times]
+        if len(set(labels)) == len(set(times)):
+            break
+    return labels
+
+
+def position_of(what: str, label: Any, labels: Sequence[Any]) -> int:
+    """Where a label is among ``labels``, however it is spelt."""
+    keys = [label_key(known) for known in labels]
+    if label_key(label) not in keys:
+        choose(what, label, labels)
+    return keys.index(label_key(label))

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from pymc.util import RandomState, get_random_generator
 
+from pmjoint.arguments import choose
 from pmjoint.components.associations import SharedEffects
-from pmjoint.components.base import choose
 from pmjoint.components.baselines import Exponential, Piecewise
 from pmjoint.components.covariances import Cholesky
 from pmjoint.components.trajectories import Linear

@@ -9,10 +9,8 @@ def search(
     subject: np.ndarray, time: np.ndarray, subjects: np.ndarray, times: np.ndarray, side: str
 ) -> np.ndarray:
     """``searchsorted`` by subject, then time: complex numbers sort in just that way."""
-    keys, wanted = (
-        np.empty(len(time), complex),
-        np.empty(np.broadcast(subjects, times).shape, complex),
-    )
+    keys = np.empty(len(time), complex)
+    wanted = np.empty(np.broadcast(subjects, times).shape, complex)
     keys.real, keys.imag, wanted.real, wanted.imag = subject, time, subjects, times
     return np.searchsorted(keys, wanted, "right" if side == "right" else "left")
 

@@ -8,9 +8,8 @@ import numpy as np
 from scipy import sparse
 
 from pmjoint.components.associations import Association, Link
-from pmjoint.components.base import short
 from pmjoint.components.splines import natural_cardinal
-from pmjoint.data import Coding
+from pmjoint.data import Coding, short
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.drift import Drift, one_step
 from pmjoint.design.markers import MarkerDesign

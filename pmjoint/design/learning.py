@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from pmjoint.arguments import require_count, require_kind
 from pmjoint.components.associations import Association
-from pmjoint.components.base import require_count, require_kind
 from pmjoint.components.baselines import Piecewise
 from pmjoint.components.families import Ordinal
 from pmjoint.data import Coding, Histories, JointData, changes, label_of, some

@@ -1,4 +1,4 @@
-"""Give every coefficient its prior: the user's, or a default scaled to the data.
+"""Blocks of coefficients with their priors, and what the priors of all parts share.
 
 Default priors act on *free* coordinates, such as the level at the mean covariates, so that they do
 not depend on units or origins. The coefficients are an exact linear map of those.
@@ -11,14 +11,10 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
-from pmjoint.components.associations import Association
 from pmjoint.components.priors import Prior, Shrinkage, normal, pick
-from pmjoint.components.splines import difference_penalty
-from pmjoint.design.cohort import Cohort, Visits
-from pmjoint.design.hazards import HazardDesign, LinkDesign
-from pmjoint.design.learning import least_squares
+from pmjoint.design.cohort import Visits
+from pmjoint.design.hazards import HazardDesign
 from pmjoint.design.markers import MarkerDesign
-from pmjoint.design.model import Design
 from pmjoint.errors import SpecError
 
 WEAK = 2.5  # default prior SD of a standardised coefficient
@@ -82,7 +78,7 @@ def column_units(marker: MarkerDesign, visits: Visits) -> np.ndarray:
     return marker.spread / size
 
 
-def _override(
+def with_given(
     name: str, free: list[Free], centring: np.ndarray, labels: list[str], given: list[Any]
 ) -> tuple[list[Free], np.ndarray]:
     """Put each of the user's priors on the coefficient itself. ``free = centring @ coefficients``."""
@@ -108,54 +104,9 @@ def only_prior(priors: Mapping[str, Any], name: str, default: Prior) -> Prior:
     return prior or default
 
 
-def _refuse_key(priors: Mapping[str, Any], key: str, reason: str) -> None:
+def refuse_key(priors: Mapping[str, Any], key: str, reason: str) -> None:
     if key in priors:
         raise SpecError(f"The prior {key!r} would have no effect: {reason}.")
-
-
-def marker_block(design: Design, marker: MarkerDesign, cohort: Cohort, visits: Visits) -> Block:
-    matrix, labels, spread = marker.matrix(cohort, visits), marker.labels, marker.spread
-    plain = np.flatnonzero(marker.column_of < marker.n_plain)[1:]
-    units, starts = np.full(len(labels), column_units(marker, visits)[-1]), np.zeros(len(labels))
-    units[0], units[plain] = spread, spread / spreads(matrix[:, plain])
-    starts[np.r_[0, plain]] = least_squares(matrix[:, plain], marker.working(cohort, visits))
-
-    # Each time term's prior refers to its value at the mean of the by= covariates.
-    centring, typical = np.eye(len(labels)), marker.covariates(cohort).mean(axis=0)
-    for j in range(1, marker.n_plain):
-        centring[j] = (marker.column_of == j) * typical
-    centring[0] = matrix.mean(axis=0)
-    at_mean = centring[1 : marker.n_plain]
-    if marker.spec.trajectory.by:
-        units[plain] = spread / spreads((matrix @ np.linalg.inv(centring))[:, plain])
-    free = [
-        Free(label, normal(0, WEAK * unit), unit, start)
-        for label, unit, start in zip(labels, units, centring @ starts, strict=True)
-    ]
-    for j, row in enumerate(at_mean, 1):
-        free[j] = replace(
-            free[j], label=labels[j] + " at mean covariates" * int((row != 0).sum() > 1)
-        )
-    free[0] = Free("mean level", normal(marker.centre, WEAK * spread), spread, marker.centre)
-    priors = {**marker.spec.trajectory.priors, **marker.spec.priors}
-    given = pick(marker.spec.priors, "coef", labels)
-    timed = np.flatnonzero(marker.column_of > 0).tolist()
-    for j, prior in zip(
-        timed, pick(marker.spec.trajectory.priors, "coef", np.array(labels)[timed]), strict=True
-    ):
-        given[j] = marker.spec.priors.get(f"coef[{labels[j]}]", prior or given[j])
-    for j in np.flatnonzero(marker.column_of >= marker.n_plain).tolist():
-        prior = only_prior(priors, "population_smoothing", smoothing_prior(2 * WEAK * units[j]))
-        free[j] = Free(labels[j], Scale(f"{marker.slug}_population_smoothing", prior), 1.0)
-        _refuse_key(priors, f"coef[{labels[j]}]", "it is penalised. Use 'population_smoothing'")
-        given[j] = None
-    if isinstance(given[0], Shrinkage):
-        _refuse_key(marker.spec.priors, f"coef[{labels[0]}]", "an intercept is never shrunken")
-        if len(plain) == 0:
-            _refuse_key(marker.spec.priors, "coef", "an intercept is never shrunken")
-        given[0] = None
-    name = f"{marker.slug}_coef"
-    return Block(name, design.at(marker, "coef"), *_override(name, free, centring, labels, given))
 
 
 def smooth_coordinates(basis: np.ndarray, penalty: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -204,91 +155,3 @@ def smooth_free(
 
 def over_follow_up(hazard: HazardDesign) -> np.ndarray:
     return np.linspace(*hazard.span, 101)[1:]
-
-
-def hazard_block(design: Design, hazard: HazardDesign, cohort: Cohort) -> Block:
-    """The covariates' coefficients, then the associations."""
-    matrix, n_coef = cohort.distinct_rows(hazard.formula)[1], len(hazard.labels)
-    free = [
-        Free(label, normal(0, WEAK / spread), 1 / spread)
-        for label, spread in zip(hazard.labels, spreads(matrix), strict=True)
-    ]
-    given = pick(hazard.spec.priors, "coef", hazard.labels)
-    given += pick(hazard.spec.priors, "association", hazard.association_labels)
-    if all("coef" in link.priors for link in hazard.spec.links):
-        _refuse_key(hazard.spec.priors, "association", "every association has its own 'coef'")
-    centring = np.eye(len(given))
-    for link, reference in zip(hazard.links, hazard.references, strict=True):
-        at = n_coef + link.terms
-        for j, prior in zip(at, pick(link.link.priors, "coef", link.labels), strict=True):
-            key = f"association[{hazard.association_labels[j - n_coef]}]"
-            given[j] = hazard.spec.priors.get(key, prior or given[j])
-        visits = cohort.visits[list(hazard.markers).index(link.marker.spec.name)]
-        units = column_units(link.marker, visits)
-        if not isinstance(link.link, Association):
-            free += _shared_free(link, units, [given[j] for j in at])
-            continue
-        own, centring[np.ix_(at, at)] = _curve_free(hazard, link, units, cohort, given[at[0]])
-        free += own
-        # A varying coefficient's prior is on its average, which is the first coordinate.
-        for j, label in zip(at[: link.link.n_knots()], link.labels, strict=False):
-            reason = "a varying coefficient takes one prior, on its average over time"
-            _refuse_key(hazard.spec.priors, f"association[{label}]", reason)
-            _refuse_key(link.link.priors, f"coef[{label}]", reason)
-            given[j] = given[j] if j == at[0] and isinstance(given[j], Shrinkage) else None
-        # A main effect's prior refers to the reference marker value, not to a marker of zero.
-        for j, name in zip(at[::-1], design.codings[str(link.link.by)].names[::-1], strict=False):
-            if name in hazard.labels:
-                centring[hazard.labels.index(name), j] = reference
-    positions = np.r_[design.at(hazard, "coef"), design.at(hazard, "association")]
-    labels = hazard.labels + hazard.association_labels
-    return Block(
-        f"{hazard.slug}_coef", positions, *_override(hazard.slug, free, centring, labels, given)
-    )
-
-
-def _shared_free(link: LinkDesign, units: np.ndarray, given: list[Any]) -> list[Free]:
-    star = pick(link.link.priors, "star", link.labels)
-    if any(own and isinstance(prior, Shrinkage) for own, prior in zip(star, given, strict=True)):
-        raise SpecError(f"{link.link!r} takes shrinkage or a prior on α*, not both.")
-    if any(isinstance(prior, Prior) for prior in given):
-        if any(star):
-            raise SpecError(f"{link.link!r} takes priors on α or on α*, not on both.")
-        scales = 1 / units[link.marker.random]
-        return [
-            Free(n, normal(0, 4 * WEAK * s), s) for n, s in zip(link.labels, scales, strict=True)
-        ]
-    if any(isinstance(prior, Shrinkage) for prior in star):
-        raise SpecError('Give shrinkage for SharedEffects as its "coef" prior; it acts on α*.')
-    return [
-        Free(f"α* of {label}", prior or normal(0, WEAK), 1.0, effect=effect, is_given=bool(prior))
-        for label, prior, effect in zip(link.labels, star, link.marker.effects, strict=True)
-    ]
-
-
-def _curve_free(
-    hazard: HazardDesign, link: LinkDesign, units: np.ndarray, cohort: Cohort, given: Any
-) -> tuple[list[Free], np.ndarray]:
-    association: Any = link.link
-    times = np.quantile(cohort.exit, np.linspace(0.02, 0.98, 49))
-    weights = association.lagged_features(link.marker.curve, times) * units
-    # The largest term sets the scale; the smallest would make the prior needlessly vague.
-    unit = 1 / np.sqrt((weights[:, : link.marker.n_plain] ** 2).mean(axis=0)).max()
-    main = Free(association.label(), normal(0, WEAK * unit), unit)
-    free, centring = [main], np.eye(len(link.labels))
-    if association.varying:
-        basis = hazard.varying_basis(association, cohort.exit[cohort.possible.any(axis=1)])
-        size = basis.shape[1]
-        directions, sds = smooth_coordinates(basis, difference_penalty(size, 2))
-        prior = only_prior(association.priors, "smoothing", smoothing_prior(unit))
-        scale = Scale(f"{hazard.slug}_association_{link.terms[0]}_smoothing", prior)
-        main = replace(main, label=f"{main.label} on average")
-        main = replace(main, prior=given) if isinstance(given, Prior) else main
-        curves = hazard.varying_basis(association, over_follow_up(hazard)) @ directions
-        free = smooth_free(f"{association.label()} ", main, curves, sds, scale, unit)
-        centring[:size, :size] = np.linalg.inv(directions)
-    by = cohort.covariates[str(association.by)]
-    centring[0, len(free) :] = by.mean(axis=0)
-    for label, spread in zip(link.labels[len(free) :], spreads(by), strict=True):
-        free.append(Free(label, normal(0, WEAK * unit / spread), unit / spread))
-    return free, centring

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy.special import softmax
 
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.hazards import NO_COLUMN, HazardDesign
@@ -58,13 +59,28 @@ def masking_logs(design: Design, cohort: Cohort, parameters: np.ndarray) -> np.n
 
     It is (draw, subject, cause), and −inf for causes that are ruled out.
     """
-    logs, odds = (
-        np.where(cohort.possible, 0.0, -np.inf)[None],
-        parameters[:, None, design.slices["masking_odds"]],
-    )
+    logs = np.where(cohort.possible, 0.0, -np.inf)[None]
+    odds = parameters[:, None, design.slices["masking_odds"]]
     if not design.spec.masking:
         return logs
     return logs + (cohort.possible.sum(axis=1, keepdims=True) > 1) * odds - np.logaddexp(0, odds)
+
+
+def cause_chances(
+    design: Design,
+    cohort: Cohort,
+    parameters: np.ndarray,
+    effects: np.ndarray,
+    offsets: np.ndarray | None = None,
+) -> np.ndarray:
+    """The probability that each subject left by each cause, over the draws: (subject, cause)."""
+    ended, chances = cohort.possible.any(axis=1), np.zeros(cohort.possible.shape)
+    # The censored may have left at time zero, where a hazard need not be finite.
+    time = np.where(ended, cohort.exit, design.span[1])
+    logs = log_hazards(design, cohort, time, parameters, effects, offsets)
+    logs += masking_logs(design, cohort, parameters)
+    chances[ended] = softmax(logs[:, ended], axis=-1).mean(axis=0)
+    return chances
 
 
 class SubjectHazard(NamedTuple):

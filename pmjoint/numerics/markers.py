@@ -23,10 +23,8 @@ def marker_values(
     ``times`` is (subject, time), or one row for all.
     """
     family, count = marker.spec.family, times.shape[-1]
-    subjects, times = (
-        np.repeat(np.arange(len(cohort)), count),
-        np.resize(times, len(cohort) * count),
-    )
+    subjects = np.repeat(np.arange(len(cohort)), count)
+    times = np.resize(times, len(cohort) * count)
     curves = marker.curves(
         cohort, design.states(cohort, parameters, effects, offsets), subjects, times
     )

@@ -150,10 +150,8 @@ class MarkerWriter:
                 writer.step(blocks, entry, precision, sums[..., j])
         if side.any():
             # Predictors are in units of the marker's spread, as the search for the mode expects.
-            inverse, limits = (
-                self._number((log_sigma, -1.0), function=pg.EXP),
-                np.clip(y, *family.limits()),
-            )
+            inverse = self._number((log_sigma, -1.0), function=pg.EXP)
+            limits = np.clip(y, *family.limits())
             self._terms(
                 pg.CENSORED_NORMAL,
                 [],

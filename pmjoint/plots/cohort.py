@@ -8,10 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from pymc.util import RandomState, get_random_generator
 
-from pmjoint.accuracy.risks import cause_position
+from pmjoint.arguments import require_count
 from pmjoint.checks.covariates import outcome_labels
-from pmjoint.components.base import require_count
-from pmjoint.data import JointData
+from pmjoint.data import JointData, position_of
 from pmjoint.design.reading import measurements
 from pmjoint.plots import style
 
@@ -19,7 +18,7 @@ from pmjoint.plots import style
 def _groups(data: JointData, order: Sequence[Any]) -> list[tuple[str, np.ndarray, str]]:
     """Each outcome's title, subjects and colour. The censored are grey."""
     groups, events = [], 0
-    first = [data.causes[cause_position(cause, data.causes)] for cause in order]
+    first = [data.causes[position_of("cause", cause, data.causes)] for cause in order]
     censored = [label for label in outcome_labels(data) if label in data.outcome[~data.is_event]]
     for label in dict.fromkeys([*censored, *first, *outcome_labels(data)]):
         rows = np.flatnonzero(data.outcome == label)

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
-from pmjoint.components.base import choose, require_positive
+from pmjoint.arguments import choose, require_positive
 from pmjoint.errors import SpecError
 from pmjoint.plots import style
 from pmjoint.posterior import criteria

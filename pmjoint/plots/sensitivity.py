@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pmjoint.components.base import choose, require_count
+from pmjoint.arguments import choose, require_count
 from pmjoint.errors import SpecError
 from pmjoint.plots import style
 from pmjoint.workflows.sensitivity import REFERENCE, Sensitivity
@@ -38,7 +38,7 @@ def masking_sensitivity(
         ax.plot(rows["odds"], rows["mean"], linestyle="none", **style.symbol(0))
         ax.axvline(1, color=style.GREY, linewidth=0.8)
         style.ratio_axis(ax)
-        ax.set_xticks(rows["odds"])
+        ax.set_xticks(rows["odds"], [f"{odds:.3g}" for odds in rows["odds"]])
         ax.set_title(style.plain(parameter), size="medium")
         ax.set_xlabel(f"Relative odds that {style.plain(table.attrs['cause'])} is masked")
     return axes

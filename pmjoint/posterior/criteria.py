@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmjoint.components.base import choose
+from pmjoint.arguments import choose
 from pmjoint.data import label_key, some
 from pmjoint.errors import FitError, SpecError
 from pmjoint.posterior.fit import Fit

@@ -7,7 +7,8 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pmjoint.components.base import REGISTRY, choose, require_count
+from pmjoint.arguments import choose, require_count
+from pmjoint.components.base import REGISTRY
 from pmjoint.description import Description
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.markers import MarkerDesign

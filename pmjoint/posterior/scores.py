@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 from pymc.util import RandomState, get_random_generator
 
-from pmjoint.components.base import choose
+from pmjoint.arguments import choose
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.model import Design
 from pmjoint.design.variables import baseline_coefficients
@@ -59,10 +59,8 @@ def add_log_likelihood(
     positions = fit.thinned(draws)
     coords = fit.coords(positions) | {"subject": idata["constant_data"]["subject"].to_numpy()}
     for score in scores:
-        values, plug_in = (
-            np.empty((len(coords["chain"]) * len(positions), len(cohort))),
-            np.empty(len(cohort)),
-        )
+        values = np.empty((len(coords["chain"]) * len(positions), len(cohort)))
+        plug_in = np.empty(len(cohort))
         for subjects in cohort.chunks(_CHUNK):
             if score == "conditional":
                 values[:, subjects], plug_in[subjects] = _conditional(fit, subjects, positions, rng)
@@ -123,11 +121,9 @@ def _conditional(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The score at each draw, and at DIC's plug-in: the mean rates and mean linear predictors."""
     design, likelihood = fit.design, subject_likelihood(fit, subjects, whole)
-    cohort, points, offsets = (
-        likelihood.cohort,
-        fit.draws(positions),
-        fit.offsets(positions, subjects),
-    )
+    cohort = likelihood.cohort
+    points = fit.draws(positions)
+    offsets = fit.offsets(positions, subjects)
     sampler = EffectSampler(likelihood, fit.orders, fit.centre)
     values = np.empty((len(points), len(cohort)))
     effects = np.empty((len(points), len(cohort), design.n_effects))
@@ -136,11 +132,9 @@ def _conditional(
     ):
         values[index], effects[index] = draw.score, draw.effects
 
-    at_exit, cumulative, everyone = (
-        np.zeros(len(cohort)),
-        np.zeros(len(cohort)),
-        np.arange(len(cohort)),
-    )
+    at_exit = np.zeros(len(cohort))
+    cumulative = np.zeros(len(cohort))
+    everyone = np.arange(len(cohort))
     recorded = masking_logs(design, cohort, points.mean(axis=0)[None])[0]
     for k, mean in enumerate(SubjectHazard.means(design, cohort, points, effects, offsets)):
         hazard = mean.hazard

@@ -7,13 +7,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from pymc.util import RandomState, get_random_generator
-from scipy.special import softmax
 
 from pmjoint.data import label_key, some
 from pmjoint.design.cohort import Cohort
 from pmjoint.errors import DataError, SpecError
 from pmjoint.numerics.effects import EffectSampler, common_noise
-from pmjoint.numerics.hazards import log_hazards, masking_logs
+from pmjoint.numerics.hazards import cause_chances
 from pmjoint.numerics.markers import marker_values
 from pmjoint.numerics.units import whole
 from pmjoint.posterior.arrays import as_times, empty_draws
@@ -49,11 +48,9 @@ def _by_subject(
     fit: Fit, ids: Any, draws: int, random_seed: RandomState, dim: str, labels: Any, value: Callable
 ) -> xr.DataArray:
     """``value(cohort, parameters, effects, offsets)`` as (chain, draw, subject, ``dim``)."""
-    subjects, positions, rng = (
-        _chosen(fit, ids),
-        fit.thinned(draws),
-        get_random_generator(random_seed),
-    )
+    subjects = _chosen(fit, ids)
+    positions = fit.thinned(draws)
+    rng = get_random_generator(random_seed)
     coords = fit.coords(positions) | {"subject": fit.cohort.ids[subjects], dim: labels}
     result = empty_draws(coords, "Pass ids= or fewer draws=.")
     flat = result.data.reshape(-1, len(subjects), len(labels))
@@ -111,9 +108,7 @@ def cause_probabilities(idata: xr.DataTree, *, random_seed: RandomState = 0) -> 
     points, result = fit.draws(positions), np.empty((len(unknown), len(design.hazards)))
     for rows in fit.cohort.take(unknown).chunks(_CHUNK) if len(unknown) else ():
         cohort, effects = draw_effects(fit, unknown[rows], positions, rng)
-        logs = log_hazards(
-            design, cohort, cohort.exit, points, effects, fit.offsets(positions, unknown[rows])
-        )
-        result[rows] = softmax(logs + masking_logs(design, cohort, points), axis=-1).mean(axis=0)
+        offsets = fit.offsets(positions, unknown[rows])
+        result[rows] = cause_chances(design, cohort, points, effects, offsets)
     index = pd.Index(fit.cohort.ids[unknown], name=design.layout.id)
     return pd.DataFrame(result, index, pd.Index(design.spec.causes, name="cause"))

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 from arviz_stats.base import array_stats
 
-from pmjoint.components.base import choose
+from pmjoint.arguments import choose, require_probability
 from pmjoint.design.labels import labelled, original, owner
 from pmjoint.design.variables import move_baselines, named_variables
 from pmjoint.errors import SpecError
@@ -39,7 +39,7 @@ def labelled_draws(fit: Fit, baseline_at: str = "reference") -> dict[str, np.nda
         posterior = posterior.assign(
             {name: (fit.posterior[name].dims, moved[name]) for name in names}
         )
-    draws = {}
+    draws: dict[str, np.ndarray] = {}
     for name in reported_names(fit):
         array = posterior[name].transpose("chain", "draw", ...)
         terms = [array[dim].to_numpy() for dim in array.dims[2:]]
@@ -70,7 +70,7 @@ def convergence(idata: xr.DataTree) -> pd.DataFrame:
 
 
 def estimates(draws: dict[str, np.ndarray], prob: float) -> pd.DataFrame:
-    check_probability(prob)
+    require_probability(prob)
     values = np.array(list(draws.values()))
     flat = values.reshape(len(values), -1)
     lower, upper = array_stats.hdi(flat, prob, axis=-1).T
@@ -81,11 +81,6 @@ def estimates(draws: dict[str, np.ndarray], prob: float) -> pd.DataFrame:
         "upper": upper,
     }
     return pd.DataFrame(columns | _diagnostics(values), index=pd.Index(draws, name="parameter"))
-
-
-def check_probability(prob: float) -> None:
-    if not isinstance(prob, float) or not 0 < prob < 1:
-        raise SpecError(f"prob must lie between 0 and 1, such as 0.95, not {prob!r}.")
 
 
 def _insert_ratios(table: pd.DataFrame, name: str, rows: Any) -> pd.DataFrame:

@@ -47,11 +47,9 @@ def _predict(
     random_seed: RandomState,
     only_future: bool = True,
 ) -> xr.DataArray:
-    design, cohort, times = (
-        fit.design,
-        read_patients(fit, visits, subjects, periods),
-        as_times(times),
-    )
+    design = fit.design
+    cohort = read_patients(fit, visits, subjects, periods)
+    times = as_times(times)
     landmarks = read_landmarks(fit, landmark, cohort.ids)
     cohort = as_known(fit, cohort, landmarks)
     absolute = times + landmarks[:, None] * relative
@@ -61,10 +59,8 @@ def _predict(
             "relative=True to count them from the landmark."
         )
     check_reach(fit, max(absolute.max(), landmarks.max()), stacklevel=3)
-    positions, seed = (
-        fit.thinned(DRAWS if draws is None else draws),
-        int(get_random_generator(random_seed).integers(2**31)),
-    )
+    positions = fit.thinned(DRAWS if draws is None else draws)
+    seed = int(get_random_generator(random_seed).integers(2**31))
     coords = ({} if average else fit.coords(positions)) | {
         "subject": cohort.ids,
         **extra,

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmjoint.components.base import choose
+from pmjoint.arguments import choose
 from pmjoint.data import Histories
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.reading import read
@@ -61,16 +61,12 @@ def population_incidence(
         "cause": list(design.spec.causes),
         "time": times,
     }
-    result, parameters = (
-        empty_draws(coords, "Ask for fewer draws, profiles or times."),
-        fit.draws(positions),
-    )
+    result = empty_draws(coords, "Ask for fewer draws, profiles or times.")
+    parameters = fit.draws(positions)
     rule = effect_rule(design.n_effects, n_rules(design.n_effects) - 1)
     rule = rule[rule[:, -1] > np.log(1e-7)]
-    weights, factors = (
-        np.exp(rule[:, -1]) / np.exp(rule[:, -1]).sum(),
-        cholesky_factor(design, parameters),
-    )
+    weights = np.exp(rule[:, -1]) / np.exp(rule[:, -1]).sum()
+    factors = cholesky_factor(design, parameters)
     route = paths(design, cohort, fit.orders, cohort.entry, np.tile(times, (len(cohort), 1)))
     flat = result.data.reshape(len(parameters), *result.shape[2:])
     flat[:] = 0

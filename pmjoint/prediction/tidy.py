@@ -3,8 +3,7 @@
 import pandas as pd
 import xarray as xr
 
-from pmjoint.components.base import require_kind
-from pmjoint.posterior.summary import check_probability
+from pmjoint.arguments import require_kind, require_probability
 
 
 def tidy(array: xr.DataArray, prob: float = 0.95) -> pd.DataFrame:
@@ -13,7 +12,7 @@ def tidy(array: xr.DataArray, prob: float = 0.95) -> pd.DataFrame:
     An array made with ``average=True`` has no draws, and so no interval.
     """
     require_kind("array", array, xr.DataArray, "predict_incidence(...)")
-    check_probability(prob)
+    require_probability(prob)
     dims = [dim for dim in ("chain", "draw") if dim in array.dims]
     columns = {"mean": array.mean(dims, skipna=False)}
     if dims:

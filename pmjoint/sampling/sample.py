@@ -1,5 +1,6 @@
 """``sample``: from a model to a checked fit."""
 
+import inspect
 import os
 import warnings
 from contextvars import ContextVar
@@ -10,7 +11,7 @@ import xarray as xr
 from pymc.util import RandomState, get_random_generator
 from threadpoolctl import threadpool_limits
 
-from pmjoint.components.base import choose, require_count, require_kind
+from pmjoint.arguments import choose, require_count, require_kind
 from pmjoint.design.record import RECORD
 from pmjoint.errors import ConvergenceWarning, FitError
 from pmjoint.posterior.fit import Fit
@@ -20,13 +21,9 @@ from pmjoint.sampling.checks import diagnose
 
 WARN = ContextVar("WARN", default=True)
 """Off inside jobs of many fits, which report all of their problems together."""
-_KEYWORDS = [
-    "draws", "tune", "chains", "cores", "random_seed", "progressbar", "target_accept", "initvals",
-    "log_likelihood", "nuts", "backend", "nuts_sampler", "step", "init", "n_init", "callback",
-    "quiet", "progressbar_theme", "jitter_max_retries", "discard_tuned_samples", "idata_kwargs",
-    "compute_convergence_checks", "keep_warning_stat", "mp_ctx", "blas_cores", "compile_kwargs",
-    "var_names",
-]  # fmt: skip
+_OWN_KEYWORDS = {"log_likelihood", "nuts", "target_accept"}
+_UNUSABLE = {"model", "kwargs", "trace", "return_inferencedata"}  # the checks need a DataTree
+_PYMC_KEYWORDS = set(inspect.signature(pm.sample).parameters) - _UNUSABLE
 
 
 def sample(
@@ -64,7 +61,7 @@ def sample(
     for name, value, low in ("draws", draws, 4), ("tune", tune, 1), ("chains", chains, 1):
         require_count(name, low if value is None else value, low, 10**8)
     for keyword in pm_sample_kwargs:
-        choose("keyword of sample", keyword, _KEYWORDS)
+        choose("keyword of sample", keyword, sorted(_PYMC_KEYWORDS | _OWN_KEYWORDS))
     choose("backend", backend, ["numba"] if pm_sample_kwargs else ["numba", "jax"])
     rng, cores = get_random_generator(random_seed), cores or min(chains, os.cpu_count() or 1)
     nuts = (nuts or {}) | ({} if target_accept is None else {"target_accept": target_accept})

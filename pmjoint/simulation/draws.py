@@ -44,11 +44,9 @@ def draw_outcomes(
         for k, (hazard, grid) in enumerate(zip(hazards, grids, strict=True)):
             time = _event_times(hazard, grid, start, exit, rng.standard_exponential(len(some)))
             exit, cause = np.minimum(time, exit), np.where(time < exit, k, cause)
-        outcomes.effects[waiting], outcomes.exit[waiting], outcomes.cause[waiting] = (
-            effects,
-            exit,
-            cause,
-        )
+        outcomes.effects[waiting] = effects
+        outcomes.exit[waiting] = exit
+        outcomes.cause[waiting] = cause
         waiting = waiting[(exit <= some.entry) & (cause != CENSORED)]
         if not len(waiting):
             return outcomes

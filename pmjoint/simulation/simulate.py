@@ -9,8 +9,8 @@ import pandas as pd
 import xarray as xr
 from pymc.util import RandomState, get_random_generator
 
+from pmjoint.arguments import choose, require_count, require_kind
 from pmjoint.build.setup import prepare
-from pmjoint.components.base import choose, require_count, require_kind
 from pmjoint.components.baselines import Piecewise
 from pmjoint.data import Histories, JointData, Layout, label_key
 from pmjoint.design.cohort import Visits
@@ -73,10 +73,8 @@ def simulate(
         Whether visits scheduled after the exit are dropped or kept.
     """
     choose("after_exit", after_exit, ["drop", "keep"])
-    rng, like = (
-        get_random_generator(random_seed),
-        subjects if isinstance(subjects, JointData) else None,
-    )
+    rng = get_random_generator(random_seed)
+    like = subjects if isinstance(subjects, JointData) else None
     fit = Fit(source) if isinstance(source, xr.DataTree) else None
     spec: Any = fit.design.spec if fit else source
     require_kind("source, if not a fit,", spec, JointSpec, "JointSpec(markers, hazards)")

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
+from pmjoint.arguments import choose
 from pmjoint.build.parameters import add_parameters
 from pmjoint.build.pool import PYTHON
 from pmjoint.build.setup import Setup
-from pmjoint.components.base import choose
 from pmjoint.design.hazards import LinkDesign
 from pmjoint.design.labels import labelled
 from pmjoint.design.model import Design
@@ -109,10 +109,8 @@ def _factor(design: Design, given: Mapping[str, Any]) -> np.ndarray:
                 f'"effect_chol" must be {q} × {q}, lower triangular, with a positive diagonal.'
             )
         return factor
-    sds, corr = (
-        _array("effect_sd", given["effect_sd"], design.effect_labels),
-        np.array(given.get("effect_corr", 0.0)),
-    )
+    sds = _array("effect_sd", given["effect_sd"], design.effect_labels)
+    corr = np.array(given.get("effect_corr", 0.0))
     corr = np.where(np.eye(q), 1.0, corr) if corr.ndim == 0 else corr
     is_valid = (
         corr.shape == (q, q) and np.allclose(corr, corr.T) and np.allclose(corr.diagonal(), 1)

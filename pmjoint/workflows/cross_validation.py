@@ -10,10 +10,9 @@ from pymc.util import RandomState, get_random_generator
 from pmjoint.accuracy.metrics import auc, brier
 from pmjoint.accuracy.risks import DRAWS
 from pmjoint.accuracy.window import Window
-from pmjoint.components.base import require_count
+from pmjoint.arguments import require_count, require_probability
 from pmjoint.data import JointData, label_key
 from pmjoint.errors import SpecError
-from pmjoint.posterior.summary import check_probability
 from pmjoint.prediction.patients import predict_incidence
 from pmjoint.spec import JointSpec
 from pmjoint.workflows.running import diagnostics, fit_quietly, run_all, seeded, warn_unconverged
@@ -53,7 +52,7 @@ def cross_validate(
     """
     require_count("folds", folds, 2, data.n_subjects)
     require_count("bootstrap", bootstrap, 0, 100_000)
-    check_probability(prob)
+    require_probability(prob)
     windows = _windows(spec, data, landmark, horizon)
     rng = get_random_generator(random_seed)
     fold = np.empty(data.n_subjects, int)

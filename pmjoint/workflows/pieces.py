@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 from pymc.util import RandomState
 
-from pmjoint.components.base import require_count
+from pmjoint.arguments import require_count
 from pmjoint.components.baselines import Piecewise
 from pmjoint.data import JointData
 from pmjoint.errors import SpecError

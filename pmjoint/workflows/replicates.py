@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
+from pmjoint.arguments import require_kind
 from pmjoint.build.model import build_model
-from pmjoint.components.base import require_kind
 from pmjoint.design.labels import labelled
 from pmjoint.design.model import Design
 from pmjoint.posterior.criteria import dic, waic

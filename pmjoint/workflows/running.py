@@ -14,8 +14,8 @@ import xarray as xr
 from pymc.util import RandomState, get_random_generator
 from rich.progress import track
 
+from pmjoint.arguments import require_kind
 from pmjoint.build.model import build_model
-from pmjoint.components.base import require_kind
 from pmjoint.data import JointData, some
 from pmjoint.errors import ConvergenceWarning, PmjointWarning
 from pmjoint.sampling.sample import WARN, sample

@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 from pymc.util import RandomState
 
-from pmjoint.components.base import choose, require_count
+from pmjoint.arguments import choose, require_count
 from pmjoint.components.priors import Component, key_name
 from pmjoint.data import JointData
 from pmjoint.errors import SpecError
@@ -179,10 +179,8 @@ def masking_sensitivity(
     to change a conclusion. The result is that of ``prior_sensitivity``, which takes the
     ``options``, with an ``odds`` column; the reference has odds of 1.
     """
-    cause, values = (
-        spec.causes[spec.cause_index(cause)],
-        {REFERENCE: 1.0} | {f"odds {o}": o for o in odds if o != 1},
-    )
+    cause = spec.causes[spec.cause_index(cause)]
+    values = {REFERENCE: 1.0} | {f"odds {o}": o for o in odds if o != 1}
     specs = {
         name: spec.replace(masking={**spec.masking, cause: value}) for name, value in values.items()
     }

@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 from pymc.util import RandomState, get_random_generator
 
-from pmjoint.components.base import choose, require_count, to_record
+from pmjoint.arguments import choose, require_count, require_probability
+from pmjoint.components.base import to_record
 from pmjoint.errors import SpecError, StorageError
 from pmjoint.numerics.planning import Method
 from pmjoint.posterior.fit import describe
 from pmjoint.posterior.scores import GROUPS, Score
-from pmjoint.posterior.summary import check_probability
 from pmjoint.simulation.tables import Simulation
 from pmjoint.spec import JointSpec
 from pmjoint.workflows.replicates import Analysis, Protocol, fit_replicate
@@ -93,7 +93,7 @@ def simulation_study(
     ):
         raise SpecError('models must be a spec, or a dict of them such as {"joint": spec}.')
     require_count("replicates", replicates, 1, MAX_REPLICATES)
-    check_probability(prob)
+    require_probability(prob)
     wanted = sorted({scores} if isinstance(scores, str) else set(scores))
     for score in wanted:
         choose("score", score, GROUPS)

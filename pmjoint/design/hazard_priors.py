@@ -1,0 +1,117 @@
+"""The priors of a hazard's coefficients and associations."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pmjoint.components.associations import Association
+from pmjoint.components.priors import Prior, Shrinkage, normal, pick
+from pmjoint.components.splines import difference_penalty
+from pmjoint.design.cohort import Cohort
+from pmjoint.design.hazards import HazardDesign, LinkDesign
+from pmjoint.design.model import Design
+from pmjoint.design.priors import (
+    WEAK,
+    Block,
+    Free,
+    Scale,
+    column_units,
+    only_prior,
+    over_follow_up,
+    refuse_key,
+    smooth_coordinates,
+    smooth_free,
+    smoothing_prior,
+    spreads,
+    with_given,
+)
+from pmjoint.errors import SpecError
+
+
+def hazard_block(design: Design, hazard: HazardDesign, cohort: Cohort) -> Block:
+    """The covariates' coefficients, then the associations."""
+    matrix, n_coef = cohort.distinct_rows(hazard.formula)[1], len(hazard.labels)
+    free = [
+        Free(label, normal(0, WEAK / spread), 1 / spread)
+        for label, spread in zip(hazard.labels, spreads(matrix), strict=True)
+    ]
+    given = pick(hazard.spec.priors, "coef", hazard.labels)
+    given += pick(hazard.spec.priors, "association", hazard.association_labels)
+    if all("coef" in link.priors for link in hazard.spec.links):
+        refuse_key(hazard.spec.priors, "association", "every association has its own 'coef'")
+    centring = np.eye(len(given))
+    for link, reference in zip(hazard.links, hazard.references, strict=True):
+        at = n_coef + link.terms
+        for j, prior in zip(at, pick(link.link.priors, "coef", link.labels), strict=True):
+            key = f"association[{hazard.association_labels[j - n_coef]}]"
+            given[j] = hazard.spec.priors.get(key, prior or given[j])
+        visits = cohort.visits[list(hazard.markers).index(link.marker.spec.name)]
+        units = column_units(link.marker, visits)
+        if not isinstance(link.link, Association):
+            free += _shared_free(link, units, [given[j] for j in at])
+            continue
+        own, centring[np.ix_(at, at)] = _curve_free(hazard, link, units, cohort, given[at[0]])
+        free += own
+        # A varying coefficient's prior is on its average, which is the first coordinate.
+        for j, label in zip(at[: link.link.n_knots()], link.labels, strict=False):
+            reason = "a varying coefficient takes one prior, on its average over time"
+            refuse_key(hazard.spec.priors, f"association[{label}]", reason)
+            refuse_key(link.link.priors, f"coef[{label}]", reason)
+            given[j] = given[j] if j == at[0] and isinstance(given[j], Shrinkage) else None
+        # A main effect's prior refers to the reference marker value, not to a marker of zero.
+        for j, name in zip(at[::-1], design.codings[str(link.link.by)].names[::-1], strict=False):
+            if name in hazard.labels:
+                centring[hazard.labels.index(name), j] = reference
+    positions = np.r_[design.at(hazard, "coef"), design.at(hazard, "association")]
+    labels = hazard.labels + hazard.association_labels
+    return Block(
+        f"{hazard.slug}_coef", positions, *with_given(hazard.slug, free, centring, labels, given)
+    )
+
+
+def _shared_free(link: LinkDesign, units: np.ndarray, given: list[Any]) -> list[Free]:
+    star = pick(link.link.priors, "star", link.labels)
+    if any(own and isinstance(prior, Shrinkage) for own, prior in zip(star, given, strict=True)):
+        raise SpecError(f"{link.link!r} takes shrinkage or a prior on α*, not both.")
+    if any(isinstance(prior, Prior) for prior in given):
+        if any(star):
+            raise SpecError(f"{link.link!r} takes priors on α or on α*, not on both.")
+        scales = 1 / units[link.marker.random]
+        return [
+            Free(n, normal(0, 4 * WEAK * s), s) for n, s in zip(link.labels, scales, strict=True)
+        ]
+    if any(isinstance(prior, Shrinkage) for prior in star):
+        raise SpecError('Give shrinkage for SharedEffects as its "coef" prior; it acts on α*.')
+    return [
+        Free(f"α* of {label}", prior or normal(0, WEAK), 1.0, effect=effect, is_given=bool(prior))
+        for label, prior, effect in zip(link.labels, star, link.marker.effects, strict=True)
+    ]
+
+
+def _curve_free(
+    hazard: HazardDesign, link: LinkDesign, units: np.ndarray, cohort: Cohort, given: Any
+) -> tuple[list[Free], np.ndarray]:
+    association: Any = link.link
+    times = np.quantile(cohort.exit, np.linspace(0.02, 0.98, 49))
+    weights = association.lagged_features(link.marker.curve, times) * units
+    # The largest term sets the scale; the smallest would make the prior needlessly vague.
+    unit = 1 / np.sqrt((weights[:, : link.marker.n_plain] ** 2).mean(axis=0)).max()
+    main = Free(association.label(), normal(0, WEAK * unit), unit)
+    free, centring = [main], np.eye(len(link.labels))
+    if association.varying:
+        basis = hazard.varying_basis(association, cohort.exit[cohort.possible.any(axis=1)])
+        size = basis.shape[1]
+        directions, sds = smooth_coordinates(basis, difference_penalty(size, 2))
+        prior = only_prior(association.priors, "smoothing", smoothing_prior(unit))
+        scale = Scale(f"{hazard.slug}_association_{link.terms[0]}_smoothing", prior)
+        main = replace(main, label=f"{main.label} on average")
+        main = replace(main, prior=given) if isinstance(given, Prior) else main
+        curves = hazard.varying_basis(association, over_follow_up(hazard)) @ directions
+        free = smooth_free(f"{association.label()} ", main, curves, sds, scale, unit)
+        centring[:size, :size] = np.linalg.inv(directions)
+    by = cohort.covariates[str(association.by)]
+    centring[0, len(free) :] = by.mean(axis=0)
+    for label, spread in zip(link.labels[len(free) :], spreads(by), strict=True):
+        free.append(Free(label, normal(0, WEAK * unit / spread), unit / spread))
+    return free, centring
