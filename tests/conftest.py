@@ -1,9 +1,13 @@
 """Fits that many tests share. Each is made once per run, whichever worker asks first."""
 
+import warnings
+
 import filelock
+import matplotlib.pyplot as plt
 import pytest
 
 import pmjoint as pj
+from pmjoint.sampling.attempts import sample_until_sound
 from tests.cases import FITS, pbc_data
 
 
@@ -30,3 +34,26 @@ def fits(tmp_path_factory, worker_id):
 @pytest.fixture(scope="session")
 def pbc():
     return pbc_data()
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    """An empty working folder, and figures that open no window."""
+    monkeypatch.chdir(tmp_path)
+    plt.switch_backend("agg")
+    yield
+    plt.close("all")
+
+
+@pytest.fixture
+def brief_sampling(monkeypatch):
+    """Every fit is one short run, too short to pass the convergence checks."""
+
+    def brief(model, request, *arguments):
+        request = request._replace(draws=100, tune=60, chains=2, nuts={"target_accept": 0.8})
+        return sample_until_sound(model, request, *arguments)
+
+    monkeypatch.setattr("pmjoint.sampling.sample.sample_until_sound", brief)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", pj.ConvergenceWarning)
+        yield
