@@ -58,7 +58,8 @@ def term_function(kind: int, eta: Any, a: Any, b: Any) -> tuple[Any, Any, Any, A
         ratio = exp(log_normal - value)
         return value, b * ratio, lanes(0.0), eta * ratio, b * b * maximum(ratio * (ratio + z), 0.0)
     small = exp(-maximum(eta, -eta))
-    high, low = 1.0 / (1.0 + small), small / (1.0 + small)
+    high = 1.0 / (1.0 + small)
+    low = small * high
     p, rest = if_positive(eta, high, low), if_positive(eta, low, high)
     if kind == pg.BINOMIAL:
         softplus = maximum(eta, 0.0) - log(high)

@@ -31,7 +31,10 @@ _PRIOR, _D_PRIOR, _PRECISION, _ROOT, _D_ROOT, _MIDDLE = range(6)
 def _sum_terms(
     tables: bk.Tables, block: int, slot: Array, vector: Array, root: Array, node: Array, kept: Array
 ) -> None:
-    """Add every term's value at every node to ``node``, keeping what the gradient will need."""
+    """Add every term's value at every node to ``node``, keeping what the gradient will need.
+
+    The thirds of ``kept`` are a term's derivatives in its predictor, and a measurement's in a and b.
+    """
     terms, columns, nodes = tables.terms, tables.columns, tables.nodes
     start, first = tables.blocks[block, pg.TERM_END], tables.blocks[block + 1, pg.FIRST_NODE]
     count: Any = np.int64(tables.blocks[block + 1, pg.N_NODES])
@@ -58,9 +61,12 @@ def _sum_terms(
                     node[_EVENT, n] += slot[terms[t, pg.EVENT]] * hazard
             elif terms[t, pg.KIND] > pg.SITE:
                 a, b = slot[terms[t, pg.TOTAL]], slot[terms[t, pg.AFTER]]
-                value = term_function(terms[t, pg.KIND], eta, a, b)[0]
-                node[_DENSITY, n] += slot[terms[t, pg.EVENT]] * value
-                kept[t - start, n] = eta
+                value, slope, d_a, d_b, _ = term_function(terms[t, pg.KIND], eta, a, b)
+                mask, third = slot[terms[t, pg.EVENT]], len(kept) // 3
+                node[_DENSITY, n] += mask * value
+                kept[t - start, n] = mask * slope
+                kept[third + t - start, n] = mask * d_a
+                kept[2 * third + t - start, n] = mask * d_b
             else:
                 node[_DENSITY, n] += eta * (0.5 * eta - slot[terms[t, pg.TOTAL]])
                 kept[t - start, n] = eta - slot[terms[t, pg.TOTAL]]
@@ -84,14 +90,13 @@ def _reverse_terms(
     q = nodes.shape[1] - 1 if count else 0
     for t in range(start, tables.blocks[block + 1, pg.TERM_END]):
         hazard = terms[t, pg.KIND] == pg.HAZARD
-        for n in range(max(count, 1) if terms[t, pg.KIND] > pg.SITE else 0):
-            a, b, mask = terms[t, pg.TOTAL], terms[t, pg.AFTER], slot[terms[t, pg.EVENT]]
-            _, slope, d_a, d_b, _ = term_function(
-                terms[t, pg.KIND], kept[t - start, n], slot[a], slot[b]
-            )
-            kept[t - start, n] = mask * slope
-            adjoint[a] += mask * node[_DENSITY, n] * d_a
-            adjoint[b] += mask * node[_DENSITY, n] * d_b
+        if terms[t, pg.KIND] > pg.SITE:
+            third, d_a, d_b = len(kept) // 3, lanes(0.0), lanes(0.0)
+            for n in range(max(count, 1)):
+                d_a += node[_DENSITY, n] * kept[third + t - start, n]
+                d_b += node[_DENSITY, n] * kept[2 * third + t - start, n]
+            adjoint[terms[t, pg.TOTAL]] += d_a
+            adjoint[terms[t, pg.AFTER]] += d_b
         scale = -slot[terms[t, pg.TOTAL]] if hazard else lanes(1.0)
         mean = lanes(0.0)
         for n in range(max(count, 1)):
@@ -345,7 +350,7 @@ def _entry_point(version: str) -> Any:
         square = bk.scratch((_MIDDLE + 1) * (q + 1), q + 1)
         matrices = square.reshape((_MIDDLE + 1, q + 1, q + 1, square.shape[2]))
         nodes = bk.scratch(np.int64(_PULL + 1), n_nodes)
-        kept = bk.scratch(np.int64(integers[pg.MAX_TERMS]), n_nodes)
+        kept = bk.scratch(3 * np.int64(integers[pg.MAX_TERMS]), n_nodes)
         saved = bk.scratch(np.int64(1), np.int64(integers[pg.MAX_STEPS]))
         return _run(
             mode, parameters, effects, offsets, bk.unpack(reals, integers),
