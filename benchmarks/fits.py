@@ -31,6 +31,11 @@ RIVALS = {
 TARGET_ESS = 400
 
 
+def peak_gb() -> float:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (1e9 if sys.platform == "darwin" else 1e6)
+
+
 def time_pmjoint(workload: str, seed: int) -> dict:
     spec, data = WORKLOADS[workload](seed)
     build_model, sample = pj.build_model, pj.sample  # imports, like R's library(), are not timed
@@ -51,8 +56,7 @@ def time_pmjoint(workload: str, seed: int) -> dict:
         "ess": attrs["min_ess_bulk"],
         "r_hat": attrs["max_r_hat"],
         **{name: attrs[name] for name in ("divergences", "effects", "runs")},
-        "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        / (1e9 if sys.platform == "darwin" else 1e6),
+        "peak_gb": peak_gb(),
     }
 
 

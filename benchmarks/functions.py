@@ -1,92 +1,118 @@
-"""CPU seconds of each public function on SELECT-shaped simulated cohorts, then of prediction on PBC.
+"""CPU seconds of each public function on SELECT-shaped simulated cohorts, with the peak memory so far.
 
-python -m benchmarks.functions [SUBJECTS ...]
+python -m benchmarks.functions [SUBJECTS ...] [--core] [--seed N]
 """
 
-import resource
-import sys
+import argparse
+import secrets
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import matplotlib.pyplot as plt
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 import pmjoint as pj
-from benchmarks import workloads
-from benchmarks.peers import installed, run_peer
+from benchmarks.fits import peak_gb
 
 QUIET = {"random_seed": 1, "progressbar": False, "cores": 1}
+WINDOW = {"landmark": 3, "horizon": 8}
 
 
-def timed(name: str, function: Callable, *args: Any, **kwargs: Any) -> Any:
+def timed(function: Callable, *args: Any, name: str = "", **kwargs: Any) -> Any:
     start = time.process_time()
     result = function(*args, **kwargs)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e9 if sys.platform == "darwin" else 1e6
-    )
-    print(
-        f"  {name:<40}{time.process_time() - start:8.2f} s   peak so far {peak:.2f} GB", flush=True
-    )
+    seconds = time.process_time() - start
+    print(f"  {name or function.__name__:<36}{seconds:8.2f} s {peak_gb():6.2f} GB", flush=True)
     return result
 
 
-def cohort(n: int) -> None:
-    print(f"{n:,} subjects")
-    drawn = timed("simulate", pj.datasets.select_like, n, random_seed=n)
-    data = timed(f"JointData, {len(drawn.visits):,} visits", getattr, drawn, "data")
+def core(n: int, seed: int) -> tuple[pj.JointSpec, pj.JointData, Any]:
+    drawn = timed(pj.datasets.select_like, n, name="simulate", random_seed=seed)
+    data = timed(getattr, drawn, "data", name=f"JointData, {len(drawn.visits):,} visits")
     spec = pj.datasets.select_spec(70 if n > 20_000 else 2)
     if n < 20_000:  # too few events for seven covariates
         spec = spec.replace(hazards=[hazard.replace(covariates="age") for hazard in spec.hazards])
-    model = timed("build_model", pj.build_model, spec, data)
-    fit = timed("sample", pj.sample, model, log_likelihood=False, **QUIET)
+    fit = timed(pj.sample, timed(pj.build_model, spec, data), log_likelihood=False, **QUIET)
     print(
         "   ", {name: fit.posterior.attrs[name] for name in ("runs", "max_r_hat", "min_ess_bulk")}
     )
-    fit = timed("add_log_likelihood", pj.add_log_likelihood, fit)
+    fit = timed(pj.add_log_likelihood, fit)
     for function in pj.summary, pj.dic, pj.waic, pj.cause_probabilities:
-        timed(function.__name__, function, fit)
-    timed("delta_waic", pj.delta_waic, fit, fit)
+        timed(function, fit)
+    timed(pj.delta_waic, fit, fit)
     with tempfile.TemporaryDirectory() as folder:
-        timed("save", pj.save, fit, Path(folder, "fit.nc"))
-        del fit, model
-        timed("load", pj.load, Path(folder, "fit.nc"))
-    pieces = spec.hazards[0].baseline.n
-    timed("select_pieces, for each fit", pj.select_pieces, spec, data, [pieces], **QUIET)
+        timed(pj.save, fit, Path(folder, "fit.nc"))
+        del fit
+        fit = timed(pj.load, Path(folder, "fit.nc"))
+    pieces = [spec.hazards[0].baseline.n]
+    timed(pj.select_pieces, spec, data, pieces, name="select_pieces, for each fit", **QUIET)
+    return spec, data, fit
 
 
-def prediction() -> None:
-    print("Prediction, from PBC fits with the current value")
-    spec, data = workloads.pbc(competing=True)
-    fit = pj.sample(pj.build_model(spec, data), log_likelihood=False, **QUIET)
-    visits, subjects = pj.datasets.pbc()
-    for name, patient in ("first call", 2), ("one patient", 25):
-        tables = visits[visits["id"] == patient], subjects[subjects["id"] == patient]
-        timed(name, pj.predict_incidence, fit, *tables, landmark=5, times=np.linspace(5.5, 10, 10))
-    many = subjects[["drug", "age"]].sample(10_000, replace=True, random_state=1, ignore_index=True)
-    many = pj.simulate(fit, many, visits=range(6), censoring=14, after_exit="keep", random_seed=1)
-    timed(
-        "10,000 patients, 10 horizons", pj.predict_incidence, fit, many.visits, many.subjects,
-        landmark=5, times=np.linspace(5.5, 10, 10), average=True,
-    )  # fmt: skip
-    spec, data = workloads.pbc(competing=False)
-    fit = pj.sample(pj.build_model(spec, data), log_likelihood=False, **QUIET)
-    for metric in pj.auc, pj.brier:
-        print(
-            "   ",
-            timed(metric.__name__, metric, fit, data, landmark=5, horizon=8)
-            .round(4)
-            .to_dict("records"),
-        )
-    for check in pj.check_incidence, pj.check_marker, pj.event_residuals, pj.power_scaling:
-        timed(check.__name__, check, fit)
-    if installed("JMbayes2"):
-        print("  JMbayes2:", run_peer("accuracy", spec, data))
+def everything_else(spec: pj.JointSpec, data: pj.JointData, fit: Any) -> None:
+    """The other jobs of many fits cost what their fits do."""
+    times, one = np.linspace(3.5, 8, 10), data.subset([0])
+    profile = data.subjects.iloc[:1]
+    timed(pj.compare, {"a": fit, "b": fit})
+    timed(pj.contrast, fit, "high", "low")
+    timed(pj.subject_effects, fit, draws=400)
+    timed(pj.fitted_marker, fit, times, ids=data.ids[:100], name="fitted_marker, 100 subjects")
+    for function in pj.predict_incidence, pj.predict_survival, pj.predict_marker:
+        name = function.__name__
+        timed(function, fit, one, landmark=3, times=times, name=f"{name}, one patient")
+        timed(function, fit, landmark=3, times=times, average=True, name=f"{name}, everyone")
+    timed(pj.population_incidence, fit, profile, times=times)
+    timed(pj.population_marker, fit, profile, times=times)
+    timed(pj.baseline_hazard, fit, cumulative=True)
+    timed(pj.simulate, fit, data, name="simulate from the fit")
+    timed(pj.covariate_table, data, ["age", "smoker"])
+    timed(pj.observed_incidence, data)
+    timed(pj.power_scaling, fit)
+    for function in pj.auc, pj.brier, pj.integrated_brier:
+        timed(function, fit, data, **WINDOW)
+    plots = [
+        (pj.plots.roc, timed(pj.roc, fit, data, **WINDOW)),
+        (pj.plots.calibration, timed(pj.calibration, fit, data, **WINDOW)),
+        (pj.plots.incidence_check, timed(pj.check_incidence, fit)),
+        (pj.plots.marker_check, timed(pj.check_marker, fit)),
+        (pj.plots.marker_residuals, timed(pj.marker_residuals, fit)),
+        (pj.plots.cox_snell, timed(pj.event_residuals, fit)),
+        (pj.plots.cause_probabilities, pj.cause_probabilities(fit)),
+        (pj.plots.forest, fit),
+        (pj.plots.baseline_hazards, fit),
+        (pj.plots.delta_waic, {"a": fit}, fit),
+        (pj.plots.trajectories, data, spec.markers[0].name),
+        (pj.plots.visit_counts, data),
+    ]
+    for plot, *arguments in plots:
+        timed(drawn, plot, *arguments, name=f"plots.{plot.__name__}")
+    timed(drawn, pj.plots.prediction, fit, one, name="plots.prediction", **WINDOW)
+
+
+def drawn(plot: Callable, *args: Any, **kwargs: Any) -> None:
+    plot(*args, **kwargs)
+    plt.gcf().canvas.draw()
+    plt.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("subjects", nargs="*", type=int, default=[300, 23_000])
+    parser.add_argument("--core", action="store_true", help="only fitting, criteria and saving")
+    parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
+    args = parser.parse_args()
+    plt.switch_backend("agg")
+    with threadpool_limits(1, "blas"):
+        for n in args.subjects:
+            print(f"{n:,} subjects (seed {args.seed})")
+            made = core(n, args.seed)
+            if not args.core:
+                everything_else(*made)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 1:
-        prediction()
-    for size in map(int, sys.argv[1:] or [300, 23_000, 228_000]):
-        cohort(size)
+    main()

@@ -11,8 +11,8 @@ from scipy.special import ndtri
 
 from pmjoint.design.cohort import Cohort
 from pmjoint.numerics.effects import EffectSampler, common_noise
-from pmjoint.numerics.hazards import SubjectHazard, cause_chances
-from pmjoint.numerics.quadrature import time_grid
+from pmjoint.numerics.hazards import cause_chances
+from pmjoint.numerics.likelihood import NONE, Likelihood
 from pmjoint.numerics.units import whole
 from pmjoint.posterior.fit import Fit
 from pmjoint.posterior.scores import subject_likelihood
@@ -110,12 +110,8 @@ def event_residuals(
 
 def _cumulative(fit: Fit, draws: _Draws) -> np.ndarray:
     """The mean over the draws of the cumulative hazard from entry to exit: (subject, cause)."""
-    design, (cohort, parameters, effects, offsets) = fit.design, draws
-    grids = [time_grid(h, order) for h, order in zip(design.hazards, fit.orders, strict=True)]
-    total = np.zeros(cohort.possible.shape)
-    for draw in range(len(parameters)):
-        added = None if offsets is None else offsets[[draw]]
-        hazards = SubjectHazard.means(design, cohort, parameters[[draw]], effects[[draw]], added)
-        for k, hazard in enumerate(hazards):
-            total[:, k] += hazard.cumulative(grids[k], cohort.entry, cohort.exit)
-    return total / len(parameters)
+    units, offsets = whole(fit.design, draws.cohort), draws.offsets
+    likelihood = Likelihood(
+        fit.design, draws.cohort, units, NONE if offsets is None else offsets[0]
+    )
+    return likelihood.cumulative_hazards(fit.orders, *draws[1:]).mean(axis=1).T

@@ -219,6 +219,11 @@ class HazardDesign:
         """Whether the associations are constant in time, so that H factorises."""
         return all((piece.values == piece.values[0]).all() for piece in self._probed)
 
+    @property
+    def is_stepped(self) -> bool:
+        """Whether the hazard is flat between its breaks, so that one node integrates it exactly."""
+        return self.is_constant and set(self.spec.baseline.links()) == {"rate"}
+
     @cached_property
     def columns(self) -> np.ndarray:
         """The state columns that the hazard reads."""

@@ -115,7 +115,9 @@ def paths(
     design: Design, cohort: Cohort, orders: tuple[int, ...], start: np.ndarray, times: np.ndarray
 ) -> Paths:
     """From ``start`` (subject) to ``times`` (subject, time), on a grid that does not depend on them."""
-    grid = common_grid(design.hazards, min(max(5, *orders), ORDERS[-1]), times.max(), _PARTS)
+    stepped = all(hazard.is_stepped for hazard in design.hazards)
+    order = 1 if stepped else min(max(5, *orders), ORDERS[-1])
+    grid = common_grid(design.hazards, order, times.max(), _PARTS)
     count, n, times = int(grid.counts.max()), len(cohort), np.maximum(times, start[:, None])
     end, first = times.max(axis=1), np.searchsorted(grid.edges, start, "right")
     moving, edge = ragged(first, np.searchsorted(grid.edges, end))
@@ -126,8 +128,8 @@ def paths(
     stops.append((np.repeat(np.arange(n), times.shape[1]), times.ravel()))
     subject, high = map(np.concatenate, zip(*stops, strict=True))
     slots = np.r_[np.full(len(high) - times.size, -1), np.tile(np.arange(times.shape[1]), n)]
-    order = np.lexsort((slots < 0, high, subject))
-    subject, high, slots = subject[order], high[order], slots[order]
+    turn = np.lexsort((slots < 0, high, subject))
+    subject, high, slots = subject[turn], high[turn], slots[turn]
     # Each interval starts at its subject's last move, or else at the start.
     moved = np.maximum.accumulate(np.r_[-1, np.where(slots < 0, np.arange(len(slots)), -1)[:-1]])
     low = np.where((moved >= 0) & (subject[moved] == subject), high[moved], start[subject])

@@ -1,7 +1,7 @@
 """Call the kernel from Python, and find how finely a likelihood must be integrated."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -102,6 +102,20 @@ class Likelihood(NamedTuple):
             orders, level, self.sites(self.program(self.plan(orders, BARE)), parameters)
         )
 
+    def cumulative_hazards(
+        self, orders: tuple[int, ...], points: np.ndarray, effects: Any, offsets: Any = None
+    ) -> np.ndarray:
+        """Over each unit's scored span: (cause, point, unit). Each point has its ``effects`` (b)."""
+        # With no event, minus the score is the cumulative hazard of the causes left switched on.
+        free = self._replace(units=self.units._replace(possible=self.units.possible & False))
+        program = free.program(free.plan(orders, SAMPLED))
+        result = np.empty((len(self.design.hazards), len(points), self.units.count))
+        for k, j in np.ndindex(result.shape[:2]):
+            added = self.unit_offsets(self.offsets if offsets is None else offsets[j])
+            inputs = _alone(self.design, k, points[j]), effects[j], added
+            result[k, j] = -pointwise(program, self.units.count, *inputs, kernel.GIVEN).score
+        return result
+
     def orders(self, points: np.ndarray, tolerance: float = HAZARD_TOLERANCE) -> tuple[int, ...]:
         """The coarsest time grids that agree with much finer ones, for effects drawn at each point."""
         rng = np.random.default_rng(0)
@@ -110,23 +124,16 @@ class Likelihood(NamedTuple):
         plan = some.sited((5,) * len(self.design.hazards), points.mean(axis=0), SAMPLED)
         program, offsets = some.program(plan), some.unit_offsets(self.offsets)
         noise = rng.standard_normal((len(points), count, self.design.n_effects))
+        scored = some._replace(units=some.units._replace(middle=some.units.start))
         effects = [
             pointwise(program, count, p, e, offsets).effects
             for p, e in zip(points, noise, strict=True)
         ]
-        # With no events and no visits, minus the score is the cumulative hazard.
-        at_risk = some.units._replace(middle=some.units.start, possible=some.units.possible & False)
-        bare = some._replace(units=at_risk)
 
         @cache
         def cumulative(order: int) -> np.ndarray:
-            """(cause, point, unit); a cause is switched off by a hugely negative level."""
-            program = bare.program(bare.plan((order,) * len(self.design.hazards), SAMPLED))
-            return -np.array([
-                [pointwise(program, count, _alone(self.design, k, p), b, offsets, kernel.GIVEN).score
-                 for p, b in zip(points, effects, strict=True)]
-                for k in range(len(self.design.hazards))
-            ])  # fmt: skip
+            orders = (order,) * len(self.design.hazards)
+            return scored.cumulative_hazards(orders, points, effects)
 
         chosen = np.zeros(len(self.design.hazards), int)
         for order in ORDERS[:-1]:
@@ -177,6 +184,7 @@ def much_finer(order: int) -> int:
 
 
 def _alone(design: Design, cause: int, parameters: np.ndarray) -> np.ndarray:
+    """Every other cause is switched off by a hugely negative level."""
     parameters = parameters.copy()
     for k, hazard in enumerate(design.hazards):
         if k != cause:

@@ -113,10 +113,7 @@ class _Coordinates:
 
 
 def pilot_fit(likelihood: Likelihood, blocks: list[Block], structure: EffectStructure) -> Pilot:
-    orders = tuple(
-        1 if hazard.is_constant and set(hazard.spec.baseline.links()) == {"rate"} else _ORDER
-        for hazard in likelihood.design.hazards
-    )
+    orders = tuple(1 if hazard.is_stepped else _ORDER for hazard in likelihood.design.hazards)
     bare = likelihood.program(likelihood.plan(orders, BARE))
     space = _Coordinates(likelihood, blocks, structure, bare)
     point, root = space.start, np.diag(space.scale)

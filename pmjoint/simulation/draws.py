@@ -59,8 +59,22 @@ def _event_times(
     hazard: SubjectHazard, grid: Grid, start: np.ndarray, stop: np.ndarray, budget: np.ndarray
 ) -> np.ndarray:
     """When each cumulative hazard reaches its ``budget``; infinity if not by ``stop``."""
+    find = _bracket_at_once if hazard.hazard.is_constant else _bracket_by_steps
+    last, budget, whole = find(hazard, grid, start, stop, budget)
+    times, ended = np.full(len(start), np.inf), np.flatnonzero(last >= 0)
+    for who in np.array_split(ended, 1 + len(ended) // _SOLVED_AT_ONCE):
+        lows = np.maximum(start[who], grid.edges[last[who]])
+        highs = np.minimum(stop[who], grid.edges[last[who] + 1])
+        times[who] = _solve(hazard, grid, last[who], who, lows, highs, budget[who], whole[who])
+    return times
+
+
+def _bracket_by_steps(
+    hazard: SubjectHazard, grid: Grid, start: np.ndarray, stop: np.ndarray, budget: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """The interval in which each budget runs out, or −1; what is left for it; and its whole cost."""
     alive, last = np.arange(len(start)), np.full(len(start), -1)
-    whole = np.zeros(len(start))
+    budget, whole = budget.copy(), np.zeros(len(start))
     for interval, low in enumerate(grid.edges[:-1]):
         alive = alive[stop[alive] > low]
         spent = hazard.integral(grid, interval, alive, start[alive], stop[alive])
@@ -68,12 +82,28 @@ def _event_times(
         last[alive[ends]], whole[alive[ends]] = interval, spent[ends]
         alive = alive[~ends]
         budget[alive] -= spent[~ends]
-    times, ended = np.full(len(start), np.inf), np.flatnonzero(last >= 0)
-    for who in np.array_split(ended, 1 + len(ended) // _SOLVED_AT_ONCE):
-        lows = np.maximum(start[who], grid.edges[last[who]])
-        highs = np.minimum(stop[who], grid.edges[last[who] + 1])
-        times[who] = _solve(hazard, grid, last[who], who, lows, highs, budget[who], whole[who])
-    return times
+    return last, budget, whole
+
+
+def _bracket_at_once(
+    hazard: SubjectHazard, grid: Grid, start: np.ndarray, stop: np.ndarray, budget: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """The same when hazards are proportional, so that one running sum serves a whole stratum."""
+    everyone, strata = np.arange(len(start)), hazard.hazard.stratum(hazard.cohort)
+    first, last, left = grid.interval(start), np.empty(len(start), int), np.empty(len(start))
+    goal = budget + hazard.integral(grid, first, everyone, grid.edges[first], start)
+    row, time, weight = grid.nodes(grid.edges[:-1, None], grid.edges[1:, None], grid.counts)
+    with np.errstate(all="ignore"):
+        ratio = np.exp(hazard._replace(baseline=0 * hazard.baseline).log_hazard(everyone, time[0]))
+        for stratum in np.unique(strata):
+            rates = np.exp(hazard.hazard.baseline(time[:, 0], 0 * row + stratum) @ hazard.baseline)
+            sums, who = np.r_[0, np.bincount(row, weight[:, 0] * rates).cumsum()], strata == stratum
+            reached = np.searchsorted(sums, sums[first[who]] + goal[who] / ratio[who]) - 1
+            last[who] = np.clip(reached, first[who], len(grid.counts) - 1)
+            left[who] = goal[who] - ratio[who] * (sums[last[who]] - sums[first[who]])
+    left = np.where(last == first, budget, left)
+    whole = hazard.integral(grid, last, everyone, start, stop)
+    return np.where(whole < left, -1, last), left, whole
 
 
 def _solve(
