@@ -49,8 +49,9 @@ def auc(
 
     Returns
     -------
-    A row for each cause: ``auc``, ``lower``, ``upper``, and the numbers ``at_risk``, of ``events``
-    known to be of that cause, and of events of ``unknown`` cause that may be.
+    DataFrame
+        A row for each cause, with ``auc``, ``lower``, ``upper``, and the numbers ``at_risk``, of
+        ``events`` known to be of that cause, and of events of ``unknown`` cause that may be.
     """
     read = read_risks(risks, data, landmark, horizon, cause, random_seed)
 

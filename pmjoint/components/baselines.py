@@ -50,6 +50,7 @@ class Baseline(Component):
         return self.basis(np.ones(1)).shape[1]
 
     def names(self) -> list[str]:
+        """A label for each term."""
         return [f"term {j + 1}" for j in range(self.size())]
 
     def links(self) -> list[Reported]:

@@ -42,6 +42,7 @@ class Trajectory(Component):
         raise NotImplementedError(f"{type(self).__name__} must define basis(time).")
 
     def derivative(self, time: np.ndarray) -> np.ndarray:
+        """The slope of ``basis``, which ``Slope`` needs."""
         raise SpecError(f"Slope needs {type(self).__name__} to define derivative(time).")
 
     def integral(self, time: np.ndarray) -> np.ndarray:
@@ -63,6 +64,7 @@ class Trajectory(Component):
         return ()
 
     def names(self, time: str) -> list[str]:
+        """A label for each term, given the name of the time column."""
         return [f"{time} term {j + 1}" for j in range(self.size())]
 
     def size(self) -> int:

@@ -29,12 +29,12 @@ class Study(NamedTuple):
     """What ``simulation_study`` returns."""
 
     table: pd.DataFrame
-    """By model and parameter: ``truth``, ``mean``, then ``bias``, ``empirical_sd``, ``posterior_sd``
+    """By model and parameter. It has ``truth``, ``mean``, then ``bias``, ``empirical_sd``, ``posterior_sd``
     and ``coverage``, each with its Monte Carlo standard error, and the counts of fits."""
     estimates: pd.DataFrame
     """By model, replicate and parameter. ``rank`` is the share of draws below the truth."""
     fits: pd.DataFrame
-    """By model and replicate: the diagnostics, the criteria and the seconds taken."""
+    """The diagnostics, the criteria and the seconds taken, by model and replicate."""
     failed: dict[tuple[str, int], str]
     """The error of each (model, replicate) that gave no fit."""
 
@@ -157,7 +157,10 @@ def _claim(store: Store, protocol: Protocol, models: Mapping[str, Analysis]) -> 
 
 
 def _described(protocol: Protocol, analysis: Analysis, drawn: Simulation) -> Any:
-    model = protocol.model(analysis, drawn)
+    try:
+        model = protocol.model(analysis, drawn)
+    except Exception as error:  # that fit fails too, and is reported with the others
+        return type(error).__name__
     variables = sorted(v.name for v in [*model.basic_RVs, *model.potentials])
     outcomes = np.bincount(model["outcome"].get_value()).tolist()
     return [str(describe(model)), variables, outcomes]
