@@ -29,8 +29,8 @@ class Study(NamedTuple):
     """What ``simulation_study`` returns."""
 
     table: pd.DataFrame
-    """By model and parameter. It has ``truth``, ``mean``, then ``bias``, ``empirical_sd``, ``posterior_sd``
-    and ``coverage``, each with its Monte Carlo standard error, and the counts of fits."""
+    """By model and parameter. It has ``truth``, ``mean``, then ``bias``, ``empirical_sd``,
+    ``posterior_sd`` and ``coverage``, each with its Monte Carlo error, and the counts of fits."""
     estimates: pd.DataFrame
     """By model, replicate and parameter. ``rank`` is the share of draws below the truth."""
     fits: pd.DataFrame
