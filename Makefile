@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --editable
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --editable
 
 .PHONY: demo test lint docs notebooks benchmark
 
@@ -15,11 +15,11 @@ lint: .venv/tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-docs: .venv/docs
+docs: .venv/tools
 	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . output/site
 	@echo "Open output/site/docs/index.html"
 
-notebooks: .venv/docs
+notebooks: .venv/tools
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace examples/*.ipynb
 
 benchmark: .venv/package
@@ -35,7 +35,4 @@ $(BIN)/python:
 	$(INSTALL) . && touch $@
 
 .venv/tools: pyproject.toml | $(BIN)/python
-	$(INSTALL) '.[test,lint]' && touch $@
-
-.venv/docs: pyproject.toml | $(BIN)/python
-	$(INSTALL) '.[docs]' && touch $@
+	$(INSTALL) '.[test,lint,docs]' && touch .venv/package $@

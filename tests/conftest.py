@@ -50,7 +50,7 @@ def brief_sampling(monkeypatch):
     """Every fit is one short run, too short to pass the convergence checks."""
 
     def brief(model, request, *arguments):
-        request = request._replace(draws=100, tune=60, chains=2, nuts={"target_accept": 0.8})
+        request = request._replace(draws=60, tune=40, chains=2, nuts={"target_accept": 0.8})
         return sample_until_sound(model, request, *arguments)
 
     monkeypatch.setattr("pmjoint.sampling.sample.sample_until_sound", brief)

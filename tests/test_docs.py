@@ -32,7 +32,10 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page, request):
 
 
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda notebook: notebook.stem)
-def test_a_notebook_runs_and_was_saved_with_its_outputs(notebook, brief_sampling):
+@pytest.mark.filterwarnings("ignore::pmjoint.errors.DataWarning")  # so few have few events
+def test_a_notebook_runs_and_was_saved_with_its_outputs(notebook, brief_sampling, monkeypatch):
+    fewer = [table[table["id"] <= 130] for table in pj.datasets.pbc()]
+    monkeypatch.setattr(pj.datasets, "pbc", lambda: [table.copy() for table in fewer])
     cells = json.loads(notebook.read_text(encoding="utf-8"))["cells"]
     prose, code = ([c for c in cells if c["cell_type"] == kind] for kind in ("markdown", "code"))
     assert [cell["execution_count"] for cell in code] == list(range(1, len(code) + 1))

@@ -21,9 +21,8 @@ from pmjoint.sampling.checks import diagnose
 
 WARN = ContextVar("WARN", default=True)
 """Off inside jobs of many fits, which report all of their problems together."""
-_OWN_KEYWORDS = {"log_likelihood", "nuts", "target_accept"}
-_UNUSABLE = {"model", "kwargs", "trace", "return_inferencedata"}  # the checks need a DataTree
-_PYMC_KEYWORDS = set(inspect.signature(pm.sample).parameters) - _UNUSABLE
+# pm.sample's keywords that would leave the checks without a DataTree, or that are not keywords.
+_UNUSABLE = {"model", "trace", "return_inferencedata", "kwargs", "pm_sample_kwargs"}
 
 
 def sample(
@@ -60,8 +59,9 @@ def sample(
         )
     for name, value, low in ("draws", draws, 4), ("tune", tune, 1), ("chains", chains, 1):
         require_count(name, low if value is None else value, low, 10**8)
+    known = {**inspect.signature(sample).parameters, **inspect.signature(pm.sample).parameters}
     for keyword in pm_sample_kwargs:
-        choose("keyword of sample", keyword, sorted(_PYMC_KEYWORDS | _OWN_KEYWORDS))
+        choose("keyword of sample", keyword, [name for name in known if name not in _UNUSABLE])
     choose("backend", backend, ["numba"] if pm_sample_kwargs else ["numba", "jax"])
     rng, cores = get_random_generator(random_seed), cores or min(chains, os.cpu_count() or 1)
     nuts = (nuts or {}) | ({} if target_accept is None else {"target_accept": target_accept})
