@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --editable
+# Byte-compiling only what is imported halves the install, but needs Python to keep its own caches.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint docs notebooks benchmark
 
