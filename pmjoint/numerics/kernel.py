@@ -29,11 +29,19 @@ _PRIOR, _D_PRIOR, _PRECISION, _ROOT, _D_ROOT, _MIDDLE = range(6)
 
 @helper
 def _sum_terms(
-    tables: bk.Tables, block: int, slot: Array, vector: Array, root: Array, node: Array, kept: Array
+    tables: bk.Tables,
+    block: int,
+    slot: Array,
+    vector: Array,
+    root: Array,
+    node: Array,
+    kept: Array,
+    third: int,
 ) -> None:
     """Add every term's value at every node to ``node``, keeping what the gradient will need.
 
     The thirds of ``kept`` are a term's derivatives in its predictor, and a measurement's in a and b.
+    With no gradient to follow, ``third`` is 0 and they overwrite each other.
     """
     terms, columns, nodes = tables.terms, tables.columns, tables.nodes
     start, first = tables.blocks[block, pg.TERM_END], tables.blocks[block + 1, pg.FIRST_NODE]
@@ -62,7 +70,7 @@ def _sum_terms(
             elif terms[t, pg.KIND] > pg.SITE:
                 a, b = slot[terms[t, pg.TOTAL]], slot[terms[t, pg.AFTER]]
                 value, slope, d_a, d_b, _ = term_function(terms[t, pg.KIND], eta, a, b)
-                mask, third = slot[terms[t, pg.EVENT]], len(kept) // 3
+                mask = slot[terms[t, pg.EVENT]]
                 node[_DENSITY, n] += mask * value
                 kept[t - start, n] = mask * slope
                 kept[third + t - start, n] = mask * d_a
@@ -233,6 +241,7 @@ def _run(
     for r in range(q):
         prior_constant += math.log(parameters[len(parameters) - q * q + r * (q + 1)])
     density, weights = lanes(0.0), lanes(0.0)
+    third = len(kept) // 3 if mode == GRADIENT else np.int64(0)
 
     for block in range(len(units)):
         row = blocks[block + 1]
@@ -266,7 +275,7 @@ def _run(
         for n in range(max(count, 1)):
             node[_DENSITY, n] = tables.nodes[row[pg.FIRST_NODE] + n, q] if count else 0.0
             node[_AFTER, n], node[_EVENT, n] = lanes(0.0), slot[local + pg.CENSORED]
-        _sum_terms(tables, block, slot, vector, matrix[_ROOT], node, kept)
+        _sum_terms(tables, block, slot, vector, matrix[_ROOT], node, kept, third)
         top, mass, score = _integrate(node, max(count, 1), mode != GRADIENT)
         value += top + log(mass * volume)
         weight = slot[local + pg.WEIGHT]
@@ -350,7 +359,9 @@ def _entry_point(version: str) -> Any:
         square = bk.scratch((_MIDDLE + 1) * (q + 1), q + 1)
         matrices = square.reshape((_MIDDLE + 1, q + 1, q + 1, square.shape[2]))
         nodes = bk.scratch(np.int64(_PULL + 1), n_nodes)
-        kept = bk.scratch(3 * np.int64(integers[pg.MAX_TERMS]), n_nodes)
+        kept = bk.scratch(
+            (3 if mode == GRADIENT else 1) * np.int64(integers[pg.MAX_TERMS]), n_nodes
+        )
         saved = bk.scratch(np.int64(1), np.int64(integers[pg.MAX_STEPS]))
         return _run(
             mode, parameters, effects, offsets, bk.unpack(reals, integers),
