@@ -168,10 +168,12 @@ def _described(protocol: Protocol, analysis: Analysis, drawn: Simulation) -> Any
 
 def performance(estimates: pd.DataFrame, fits: pd.DataFrame, failed: Mapping) -> pd.DataFrame:
     truth = estimates["truth"]
+    # A spline's term has a truth only in the replicates whose knots are the true ones.
+    usual = truth.groupby(["model", "parameter"]).transform("mean").fillna(0)
     rows = estimates.assign(
         error=estimates["mean"] - truth,
         # Where the truth varies between replicates, its own spread is not the estimate's.
-        centred=estimates["mean"] - truth.fillna(0),
+        centred=estimates["mean"] - truth.fillna(usual),
         covered=truth.between(estimates["lower"], estimates["upper"]).where(truth.notna()),
         unconverged=~fits["converged"].reindex(estimates.index.droplevel("parameter")).to_numpy(),
     ).astype({"covered": float})

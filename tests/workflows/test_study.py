@@ -13,6 +13,7 @@ from scipy import stats
 
 import pmjoint as pj
 from pmjoint.sampling import density
+from pmjoint.workflows.study import performance
 
 QUIET = {"random_seed": 1, "progressbar": False, "scores": ()}
 RATE = "event_baseline[rate]"
@@ -156,6 +157,12 @@ def test_a_spline_on_other_knots_has_no_truth():
     assert table.loc["same", "truth"].dropna().tolist() == [0.5, -2, -2.5, -2, -2]
     assert table.loc["other", "truth"].dropna().tolist() == [0.5]
     assert table.loc["other", "coverage"].count() == 1
+
+
+def test_a_truth_that_some_replicates_lack_does_not_widen_the_spread(plain):
+    estimates = plain.estimates.assign(truth=[0.1, np.nan, 0.1, np.nan])
+    spread = performance(estimates, plain.fits, {})["empirical_sd"].item()
+    assert spread == pytest.approx(estimates["mean"].std())
 
 
 def test_a_dask_cluster_finishes_though_a_worker_is_killed(tmp_path, plain):
