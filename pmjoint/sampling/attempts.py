@@ -28,6 +28,7 @@ _QUARTER_TURN = {
     "exact_normal_trajectory": True,
     "max_step_size": 1.5,
     "mindepth": 1,
+    "maxdepth": 6,
     "target_integration_time": 2.4,
 }
 _SETTINGS: dict[str, dict[str, Any]] = {

@@ -9,11 +9,12 @@ from pymc.initial_point import make_initial_point_fn
 
 from pmjoint.build.model import EFFECTS, likelihood_input
 from pmjoint.errors import FitError
-from pmjoint.numerics.optimise import climb, covariance_root
-from pmjoint.sampling.bend import Bend
+from pmjoint.numerics import optimise
+from pmjoint.sampling.bend import Bend, profile, straighten
 from pmjoint.sampling.density import Density, evaluate_variables
 
 _MOST_WHITENED = 1_500
+_LOOSE = 0.1  # the posterior SD of a log scale beyond which its skew may matter
 
 
 @dataclass
@@ -56,26 +57,30 @@ class Space:
         self.n_whitened = sum(starts[name].size for name in ours)
         self.n_kept = len(self.start) - starts.get(EFFECTS, np.empty(0)).size
         self.root = np.diag(np.concatenate([[], *ours.values()]))
+        self.constrained = np.zeros(len(self.start), bool)
+        for variable, value in model.rvs_to_values.items():
+            if value.name in ours and model.rvs_to_transforms[variable] is not None:
+                self.constrained[self.slices[value.name]] = True
         self._views = [(self.slices[name], self.shapes[name]) for name in self.names]
         self.bend = self._find_bend()
 
-    def _find_bend(self) -> Bend | None:
+    def _find_bend(self) -> Bend:
         """The log rates are linear in the population coordinates, so differences give the map."""
         p = self.n_whitened
+        none = Bend.of_rates(self.start[:p], np.empty((0, p)))
         if not len(self.rates) or p > _MOST_WHITENED or self.initvals:
-            return None
+            return none
         points = self.start[: self.n_kept] + np.eye(p + 1, self.n_kept, -1)
         (vectors,) = evaluate_variables(
             self.model, [likelihood_input(self.model)], self._named(points)
         )
         rates = (vectors[1:] - vectors[0]).T[self.rates]
-        return (
-            Bend.of(self.start[:p], rates) if np.linalg.matrix_rank(rates) == len(rates) else None
-        )
+        independent = np.linalg.matrix_rank(rates) == len(rates)
+        return Bend.of_rates(self.start[:p], rates) if independent else none
 
     def evaluate(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         """The log density and gradient before whitening."""
-        if self.bend is None:
+        if not len(self.bend.rows):
             return self._evaluate(point)
         p, bent = self.n_whitened, point.copy()
         bent[:p], slope, curve = self.bend.apply(point[:p])
@@ -111,13 +116,30 @@ class Space:
             value, gradient = self.evaluate(np.r_[population, point[p:]])
             return value, gradient[:p]
 
-        centre = self.start[:p]
+        self._centre(density)
+        if not self.initvals and self._straighten(density):
+            self._centre(density)
+
+    def _centre(self, density: optimise.Density) -> None:
+        centre = self.start[: self.n_whitened]
         for _ in range(4):
-            self.root = covariance_root(density, centre, self.root, 0.02)
-            previous, centre = centre, climb(density, centre, self.root, 50)
+            self.root = optimise.covariance_root(density, centre, self.root, 0.02)
+            previous, centre = centre, optimise.climb(density, centre, self.root, 50)
             if np.abs(np.linalg.solve(self.root, centre - previous)).max() < 1:
                 break
-        self.start[:p] = centre
+        self.start[: self.n_whitened] = centre
+
+    def _straighten(self, density: optimise.Density) -> bool:
+        """Bend the scales and correlations that the data leave loose. Returns whether any were."""
+        p, sds = self.n_whitened, np.linalg.norm(self.root, axis=1)
+        loose = self.constrained[:p] & (sds > _LOOSE) & ~self.bend.rows.any(axis=0)
+        chosen = np.flatnonzero(loose).tolist()
+        tables = {j: profile(density, self.start[:p], self.root, j) for j in chosen}
+        found = {j: straighten(*table) for j, table in tables.items() if len(table[0]) >= 5}
+        for j, (shape, mean, sd) in found.items():
+            self.bend = self.bend.with_coordinate(j, *shape)
+            self.start[j], self.root[j] = mean, self.root[j] * sd / sds[j]
+        return bool(found)
 
     def position(self, z: np.ndarray) -> np.ndarray:
         """Undo the whitening of points (..., dimension)."""
@@ -131,8 +153,13 @@ class Space:
         return value, gradient
 
     def initial_point(self, seed: int | None) -> np.ndarray:
-        """Chains start further apart than the posterior is wide, so that R-hat means something."""
-        p, z = self.n_whitened, np.random.default_rng(seed).uniform(-2, 2, len(self.start))
+        """Chains start further apart than the posterior is wide, so that R-hat means something.
+
+        nutpie first scales each coordinate by its gradient, so none starts near its mode.
+        """
+        p, rng = self.n_whitened, np.random.default_rng(seed)
+        z = rng.integers(2, size=len(self.start)) * 2.0 - 1
+        z[: self.n_kept] *= rng.uniform(0.8, 1.6, self.n_kept)
         z[p : self.n_kept] = self.start[p : self.n_kept] + z[p : self.n_kept] / 2
         point = self.position(z)
         for name, values in self.given.items():
@@ -143,8 +170,7 @@ class Space:
     def values(self, z: np.ndarray) -> dict[str, np.ndarray]:
         """The value variables of draws (draw, kept dimension)."""
         points = self.position(z)
-        if self.bend:
-            points[:, : self.n_whitened] = self.bend.apply(points[:, : self.n_whitened])[0]
+        points[:, : self.n_whitened] = self.bend.apply(points[:, : self.n_whitened])[0]
         return self._named(points)
 
     def _named(self, points: np.ndarray) -> dict[str, np.ndarray]:
