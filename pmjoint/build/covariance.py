@@ -7,7 +7,7 @@ import pytensor.tensor as pt
 
 from pmjoint.arguments import require_count
 from pmjoint.build.coefficients import Lines, request_sds
-from pmjoint.build.ops import lower_inverse
+from pmjoint.build.ops import lower_inverse, product
 from pmjoint.build.pool import ZERO, Pool, datum
 from pmjoint.build.setup import Setup
 from pmjoint.components.covariances import Cholesky, InverseWishart
@@ -137,6 +137,6 @@ class CovarianceRequest:
         else:
             partial = self._matrix(self.partials)
             sds = self._matrix(np.tile(self.entries.diagonal(), (q, 1)).T)
-            unexplained = pt.log1p(-(partial**2)) @ datum(np.triu(np.full((q, q), 0.5), 1))
+            unexplained = product(pt.log1p(-(partial**2)), datum(np.triu(np.full((q, q), 0.5), 1)))
             factor = sds * (partial + datum(np.eye(q))) * pt.exp(unexplained)
         return factor, lower_inverse(factor)

@@ -7,7 +7,7 @@ import pytensor.tensor as pt
 from pymc.distributions.dist_math import normal_lcdf
 from pytensor.graph import FunctionGraph
 
-from pmjoint.build.ops import JointLikelihood, LowerInverse
+from pmjoint.build.ops import JointLikelihood, LowerInverse, Product
 from pmjoint.errors import SpecError
 from pmjoint.numerics import program as pg
 from pmjoint.numerics.lanes import WIDTH
@@ -35,6 +35,8 @@ def without_kernels(output: Any) -> Any:
             matrix = node.inputs[0]
             inverse = pt.linalg.solve_triangular(matrix, pt.identity_like(matrix), lower=True)
             graph.replace(node.outputs[0], inverse)
+        elif isinstance(node.op, Product):
+            graph.replace(node.outputs[0], pt.dot(*node.inputs))
     return graph.outputs[0]
 
 

@@ -1,4 +1,4 @@
-"""The compiled kernel, and a small triangular inverse, as PyTensor operations."""
+"""The compiled kernel, and a little linear algebra, as PyTensor operations."""
 
 from functools import cache
 from typing import Any
@@ -113,7 +113,7 @@ class LowerInverse(Op):
         return args[-1]
 
     def pullback(self, inputs: list, outputs: list, cotangents: list) -> list:
-        return [-outputs[0].T @ cotangents[0] @ outputs[0].T]
+        return [-product(product(outputs[0].T, cotangents[0]), outputs[0].T)]
 
 
 def _lower_inverse(matrix: np.ndarray) -> np.ndarray:
@@ -132,4 +132,39 @@ def _funcify_inverse(op: Op, **kwargs: Any) -> tuple[Any, str]:
     return numba_njit(_lower_inverse, error_model="numpy"), f"{_VERSION}_inverse"
 
 
-lower_inverse = LowerInverse()
+class Product(Op):
+    """A product of small matrices. BLAS's takes seconds longer to compile."""
+
+    __props__ = ()
+    gufunc_signature = "(m,k),(k,n)->(m,n)"
+    gufunc_spec = ("numpy.matmul", 2, 1)
+
+    def make_node(self, left: Any, right: Any) -> Apply:
+        return Apply(
+            self, [left, right], [pt.matrix(shape=(left.type.shape[0], right.type.shape[1]))]
+        )
+
+    def perform(self, node: Apply, inputs: list, outputs: list) -> None:
+        outputs[0][0] = inputs[0] @ inputs[1]
+
+    def pullback(self, inputs: list, outputs: list, cotangents: list) -> list:
+        return [self(cotangents[0], inputs[1].T), self(inputs[0].T, cotangents[0])]
+
+
+@register_funcify_and_cache_key(Product)
+def _funcify_product(op: Op, **kwargs: Any) -> tuple[Any, str]:
+    @numba_njit
+    def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        result = np.empty((len(left), right.shape[1]))
+        for row in range(len(left)):
+            for column in range(right.shape[1]):
+                entry = 0.0
+                for k in range(len(right)):
+                    entry += left[row, k] * right[k, column]
+                result[row, column] = entry
+        return result
+
+    return product, f"{_VERSION}_product"
+
+
+lower_inverse, product = LowerInverse(), Product()

@@ -9,8 +9,8 @@ import pytensor.tensor as pt
 from pmjoint.build.coefficients import Lines, Requested, request_block
 from pmjoint.build.common import CommonTerms
 from pmjoint.build.covariance import CovarianceRequest
-from pmjoint.build.ops import lower_inverse
-from pmjoint.build.pool import ONE, ZERO, Pool, datum
+from pmjoint.build.ops import lower_inverse, product
+from pmjoint.build.pool import ONE, ZERO, Pool, datum, joined
 from pmjoint.build.setup import Setup
 from pmjoint.design.markers import MarkerDesign
 from pmjoint.design.priors import Block
@@ -56,7 +56,8 @@ def add_parameters(setup: Setup) -> Parameters:
     pool.emit()
 
     # The vector is one matrix times the pool's values, Γ⁻¹, and each α found from its α*.
-    matrix, sources, factor = np.zeros((design.n_parameters, pool.size)), [pool.values], None
+    matrix, factor = np.zeros((design.n_parameters, pool.size)), None
+    sources: list[tuple[Any, Any]] = [(pool.values, pool.size)]
     for name, block in setup.blocks.items():
         matrix[block.positions] = block.mixing @ _coordinates(pool, block, requests[name])
         matrix[block.positions, pool.at(ONE)] += block.fixed
@@ -67,11 +68,11 @@ def add_parameters(setup: Setup) -> Parameters:
         sections.append(("Priors of the random effects", covariance.lines))
         factor, inverse = covariance.factors()
         alphas, placed = _from_stars(setup, pool, requests, factor, inverse)
-        sources += [inverse.ravel(), *alphas]
+        sources += [(inverse, (design.n_effects,) * 2), *alphas]
         matrix = np.hstack(
             [matrix, np.eye(design.n_parameters)[:, design.slices["precision"]], *placed]
         )
-    vector = datum(matrix) @ pt.concatenate(sources)
+    vector = product(datum(matrix), joined([], sources)[:, None]).squeeze(1)
 
     _name_variables(setup, vector, factor)
     for request in requests.values():
@@ -105,7 +106,7 @@ def _own_factor(setup: Setup, marker: MarkerDesign, factor: Any) -> Any:
 def _from_stars(
     setup: Setup, pool: Pool, requests: dict[str, Requested], factor: Any, inverse: Any
 ) -> tuple[list[Any], list[np.ndarray]]:
-    """α = Γ⁻ᵀα* for every hazard, and the matrices that put them in the vector."""
+    """α = Γ⁻ᵀα* for every hazard, as (tensor, shape), and the matrices that put them in the vector."""
     design = setup.design
     # A row for each hazard, even if empty, keeps the graph the same with or without shared effects.
     handles = np.full((len(design.hazards), design.n_effects), ZERO)
@@ -121,10 +122,11 @@ def _from_stars(
     for marker in design.markers:
         if _depends_on_earlier(setup, marker) and (handles[:, marker.effects] != ZERO).any():
             stars = pool.values[datum(pool.at(handles[:, marker.effects]), int)]
-            alphas.append((stars @ lower_inverse(_own_factor(setup, marker, factor))).ravel())
+            own = lower_inverse(_own_factor(setup, marker, factor))
+            alphas.append((product(stars, own), (len(handles), len(marker.effects))))
             matrices.append(placed[:, :, marker.effects].reshape(design.n_parameters, -1))
             handles[:, marker.effects], placed[:, :, marker.effects] = ZERO, 0
-    alphas.append((pool.values[datum(pool.at(handles), int)] @ inverse).ravel())
+    alphas.append((product(pool.values[datum(pool.at(handles), int)], inverse), handles.shape))
     return alphas, [*matrices, placed.reshape(design.n_parameters, -1)]
 
 

@@ -29,6 +29,19 @@ def datum(values: Any, dtype: Any = float) -> Any:
     return pytensor.shared(np.array(values, dtype, order="C"))
 
 
+def joined(known: Any, parts: list[tuple[Any, Any]]) -> Any:
+    """The numbers ``known``, then each (tensor, shape) flattened, as one vector.
+
+    The gradient of ``pt.concatenate`` takes seconds longer to compile than this does.
+    """
+    ends = len(known) + np.cumsum([0, *(np.prod(shape) for _, shape in parts)])
+    vector = datum(np.r_[known, np.zeros(ends[-1] - len(known))])
+    for (part, shape), start, stop in zip(parts, ends, ends[1:], strict=False):
+        places = datum(np.arange(start, stop).reshape(shape), int)
+        vector = vector[places].inc(part)
+    return vector
+
+
 class _Drawn(NamedTuple):
     """The quantity ``(centre + step × raw) ** power``, where ``raw ~ prior``."""
 
@@ -131,20 +144,19 @@ class Pool:
             items: list[Any] = [self._items[handle] for handle in handles]
             raw = self._variable(handles, items)
             if is_real:
-                reals.append(
-                    datum([i.centre for i in items]) + datum([i.step for i in items]) * raw
-                )
+                centre, step = datum([i.centre for i in items]), datum([i.step for i in items])
+                reals.append((centre + step * raw, len(items)))
                 real += handles
             else:
-                logs.append(pt.log(raw) * datum([item.power for item in items]))
+                logs.append((pt.log(raw) * datum([item.power for item in items]), len(items)))
                 positive += handles
         self._order = [ZERO, ONE, *positive]
-        parts = [datum([0.0, 1.0]), *map(pt.exp, logs)]
-        normal = [h for h, item in enumerate(self._items) if isinstance(item, _Normal)]
-        reals += [self._normals(normal, pt.concatenate(parts))] if normal else []
+        parts = [(pt.exp(log), size) for log, size in logs]
+        if normal := [h for h, item in enumerate(self._items) if isinstance(item, _Normal)]:
+            reals.append((self._normals(normal, joined([0, 1], parts)), len(normal)))
         self._order += [*real, *normal]
         self._logs = {handle: len(self._order) + j for j, handle in enumerate(positive)}
-        self.values = pt.concatenate([*parts, *reals, *logs])
+        self.values = joined([0, 1], [*parts, *reals, *logs])
         self.size = len(self._order) + len(positive)
 
     def at(self, handles: Any) -> np.ndarray:

@@ -14,7 +14,18 @@ from pmjoint.numerics import blocks as bk
 from pmjoint.numerics import program as pg
 from pmjoint.numerics.blocks import Array
 from pmjoint.numerics.densities import term_function
-from pmjoint.numerics.lanes import SOURCE_HASH, exp, helper, lanes, log, maximum, total, view
+from pmjoint.numerics.lanes import (
+    SOURCE_HASH,
+    body,
+    exp,
+    helper,
+    keep,
+    lanes,
+    log,
+    maximum,
+    total,
+    view,
+)
 
 VALUE, GRADIENT, GIVEN = range(3)
 """What to compute. With GIVEN, ``effects`` holds b itself and only the score is meaningful."""
@@ -53,7 +64,8 @@ def _sum_terms(
             loading = lanes(0.0)
             for c in range(terms[t, pg.N_COLUMNS]):
                 effect = tables.effect_of[columns[terms[t, pg.FIRST_COLUMN] + c]]
-                loading += slot[terms[t, pg.LOADINGS] + c] * root[effect, r]
+                if effect <= r:
+                    loading += slot[terms[t, pg.LOADINGS] + c] * root[effect, r]
             vector[_LOADING, r] = loading
         for n in range(max(count, 1)):
             eta = centre
@@ -209,7 +221,7 @@ def _integrate(node: Array, count: int, score: bool) -> tuple[Any, Any, Any]:
     return top, mass, gap + log(mass / before)
 
 
-@helper
+@body
 def _run(
     mode: int,
     parameters: Array,
@@ -228,7 +240,6 @@ def _run(
     out_effects: Array,
     out_offsets: Array,
 ) -> float:
-    """Views own no memory, so they are made here, while the caller holds the scratch arrays."""
     kept, saved = view(kept_values), view(saved_values[0])
     blocks, units, effect_of = tables.blocks, tables.units, tables.effect_of
     slot, adjoint = view(slots[0]), view(slots[1])
@@ -312,6 +323,7 @@ def _run(
         zero = np.int64(0)
         bk.reverse_steps(tables.steps, zero, n_shared, tables.pool, adjoint, saved, zero)
         _collect(parameters, total(weights), adjoint, matrix[_D_PRIOR], gradient)
+    keep((slots, vectors, matrices, nodes, kept_values, saved_values))
     return total(density)
 
 

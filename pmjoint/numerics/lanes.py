@@ -9,12 +9,13 @@ import math
 import operator
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.typing import arraydecl, templates
 from numba.extending import intrinsic, lower_cast, models, register_model
 
 WIDTH = 16
@@ -151,23 +152,42 @@ if_positive = _elementwise(
 )
 
 
+def _type_first(function: Callable, typer: Callable) -> None:
+    """numba tries the CPU's rules before its generic ones, which take a quarter of a compile."""
+
+    @templates.infer_global(function)
+    class Rule(templates.AbstractTemplate):
+        metadata: ClassVar = {"target": "cpu"}
+
+        def generic(self, args: tuple, kws: dict) -> Any:
+            return typer(*args)
+
+
+def _type_item(array: Any, index: Any) -> Any:
+    """numba's own rule for indexing, on the two kinds of array that the kernels read."""
+    ours = isinstance(array, types.Array) and array.dtype in (lanes_type, types.uint32)
+    if ours and all(isinstance(i, types.Integer) for i in getattr(index, "types", [index])):
+        found = arraydecl.get_array_index_type(array, index)
+        return templates.signature(found.result, array, found.index)
+    return None
+
+
 def _define(operators: tuple, instruction: str) -> None:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        # The loops are short and already wide, so unrolling them only slows compiling.
+        builder.function.attributes.add("optsize")
         a, b = (
             context.cast(builder, value, kind, lanes_type)
             for value, kind in zip(args, signature.args, strict=True)
         )
         return getattr(builder, instruction)(a, b, flags=_FLAGS)
 
-    def typer(context: Any) -> Callable:
-        def result(a: Any, b: Any) -> Any:
-            kinds = {a, b}
-            return lanes_type if lanes_type in kinds <= {lanes_type, types.float64} else None
-
-        return result
+    def typer(*kinds: Any) -> Any:
+        fits = lanes_type in set(kinds) <= {lanes_type, types.float64}
+        return templates.signature(lanes_type, *kinds) if fits else None
 
     for function in operators:
-        numba.extending.type_callable(function)(typer)
+        _type_first(function, typer)
         for pair in (_LanesType, _LanesType), (_LanesType, types.Float), (types.Float, _LanesType):
             numba.extending.lower_builtin(function, *pair)(emit)
 
@@ -176,11 +196,8 @@ _define((operator.add, operator.iadd), "fadd")
 _define((operator.sub, operator.isub), "fsub")
 _define((operator.mul, operator.imul), "fmul")
 _define((operator.truediv, operator.itruediv), "fdiv")
-
-
-@numba.extending.type_callable(operator.neg)
-def _type_negative(context: Any) -> Callable:
-    return lambda x: x if x == lanes_type else None
+_type_first(operator.neg, lambda x: templates.signature(x, x) if x == lanes_type else None)
+_type_first(operator.getitem, _type_item)
 
 
 @numba.extending.lower_builtin(operator.neg, _LanesType)
@@ -225,6 +242,12 @@ def view(context: Any, array: Any) -> Any:
     return result(array), emit
 
 
+@intrinsic
+def keep(context: Any, arrays: Any) -> Any:
+    """Use a tuple of arrays, so that numba does not free them earlier, while they have views."""
+    return types.none(arrays), lambda context, *_: context.get_dummy_value()
+
+
 # numba's cache watches only the file that defines a kernel, so entry points close over this too.
 _SOURCES = ("lanes.py", "program.py", "densities.py", "blocks.py", "kernel.py")
 SOURCE_HASH = hashlib.sha256(
@@ -239,3 +262,5 @@ helper = numba.njit(
     forceinline=True,
 )
 """Decorator for the parts of a kernel. They allocate nothing, so need no reference counting."""
+body = numba.njit(inline="always")
+"""Decorator for a kernel's main loop, which would otherwise be compiled twice."""

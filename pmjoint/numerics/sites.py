@@ -13,7 +13,18 @@ from pmjoint.numerics import blocks as bk
 from pmjoint.numerics import program as pg
 from pmjoint.numerics.blocks import Array
 from pmjoint.numerics.densities import term_function
-from pmjoint.numerics.lanes import SOURCE_HASH, exp, helper, lanes, maximum, sqrt, total, view
+from pmjoint.numerics.lanes import (
+    SOURCE_HASH,
+    body,
+    exp,
+    helper,
+    keep,
+    lanes,
+    maximum,
+    sqrt,
+    total,
+    view,
+)
 
 _LINEAR, _B, _STATE, _SLOPE, _PULL, _WHITE, _STEP, _OUT = range(8)
 _PRIOR, _PRECISION, _CURVATURE, _SYSTEM, _ROOT = range(5)
@@ -109,7 +120,7 @@ def _write_site(effect_of: Array, columns: Array, vector: Array, matrix: Array) 
         vector[_OUT, size * size + a] = vector[_WHITE, a]
 
 
-@helper
+@body
 def _run(
     parameters: Array,
     offsets: Array,
@@ -146,6 +157,7 @@ def _run(
             distance = _newton_step(tables, block, slot, q, vector, matrix)
         _write_site(effect_of, columns, vector, matrix)
         bk.scatter(vectors[_OUT], zero, tables.units, block, np.int64(row[pg.SIZE]), out)
+    keep((slots, vectors, matrices))
 
 
 def _entry_point(version: str) -> Any:

@@ -13,10 +13,12 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from pymc.pytensorf import compile as compile_graph
-from pytensor.compile import SharedVariable
+from pytensor.compile import SharedVariable, get_mode
 from pytensor.graph import clone_replace, rewrite_graph, vectorize_graph
 from pytensor.graph.basic import equal_computations
+from pytensor.graph.rewriting.basic import dfs_rewriter
 from pytensor.graph.traversal import graph_inputs
+from pytensor.tensor.rewriting.subtensor import local_blockwise_inc_subtensor
 
 from pmjoint.build.graph import without_kernels
 from pmjoint.build.pool import PYTHON
@@ -29,6 +31,9 @@ class _Compiled(NamedTuple):
     function: Callable
 
 
+# Inferred shapes would double the graph with checks that its operations make anyway.
+_MODE = get_mode("NUMBA").excluding("ShapeOpt")
+_UNLOOP = dfs_rewriter(local_blockwise_inc_subtensor)  # spares a Python loop over the draws
 _RECENT: deque[_Compiled] = deque(maxlen=32)
 _COMPILING = threading.Lock()  # PyTensor's and PyMC's global state is not made for threads
 
@@ -62,7 +67,7 @@ def compile_density(model: pm.Model) -> Density:
         stable = rewrite_graph(logp, include=["canonicalize", "stabilize"], clone=True)
         outputs = [stable, *pt.grad(stable, inputs[: len(values)], disconnected_inputs="ignore")]
         with model:
-            compiled = compile_graph(inputs, outputs, mode="NUMBA", on_unused_input="ignore")
+            compiled = compile_graph(inputs, outputs, mode=_MODE, on_unused_input="ignore")
         function = compiled.vm.jit_fn
         function.targetoptions["nogil"] = True  # so that chains run side by side
         _RECENT.appendleft(_Compiled(inputs, logp, function))
@@ -106,7 +111,9 @@ def evaluate_variables(
             for v in model.value_vars
             if v.name in values
         }
-        outputs = vectorize_graph(outputs, batched)
+        outputs = rewrite_graph(
+            vectorize_graph(outputs, batched), include=(), custom_rewrite=_UNLOOP, clone=True
+        )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "More than one multi-output")
             function = pytensor.function(
