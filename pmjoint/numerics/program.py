@@ -154,6 +154,7 @@ class ProgramWriter:
         kind: int,
         columns: ArrayLike,
         loadings: ArrayLike,
+        used: ArrayLike | None = None,
         *,
         base: ArrayLike = ZERO,
         offset: ArrayLike = ZERO,
@@ -161,7 +162,7 @@ class ProgramWriter:
         after: ArrayLike = ZERO,
         event: ArrayLike = ZERO,
     ) -> None:
-        """Add terms in ``eta = base + offset + loadings @ state[columns]``.
+        """Add terms in ``eta = base + offset + loadings @ state[columns[:used]]``.
 
         A hazard term adds ``total * exp(eta)`` to the cumulative hazard, of which
         ``after * exp(eta)`` is scored, and ``event * exp(eta)`` to the hazard at exit. A site term
@@ -170,7 +171,8 @@ class ProgramWriter:
         """
         first, columns = len(self._columns), list(np.atleast_1d(columns))
         self._columns += columns
-        fields = (block, kind, base, offset, loadings, first, len(columns), total, after, event)
+        used = len(columns) if used is None else used
+        fields = (block, kind, base, offset, loadings, first, used, total, after, event)
         self._terms.append(np.column_stack(np.broadcast_arrays(*fields)))
 
     def finish(self, rules: list[np.ndarray], rule_of: np.ndarray) -> Program:

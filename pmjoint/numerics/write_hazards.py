@@ -81,20 +81,26 @@ class HazardWriter:
         return ended, weights
 
     def _associations(self, block: np.ndarray, time: np.ndarray) -> np.ndarray:
-        """New slots: the part of the log hazard that is free of the state, then the loadings."""
+        """(row, 2): new slots, and how many loadings are in use, as later knots' are not.
+
+        The slots hold the part of the log hazard that is free of the state, then the loadings.
+        """
         hazard = self.hazard
         modifiers = hazard.modifiers(self.cohort, self.units.subject[block].ravel())
         slots = self.writer.slots(block, 1 + len(hazard.columns))
         pieces: list[Piece] = hazard.pieces(time.ravel(), modifiers)
+        used = np.zeros(len(block), int)
         for column, terms, values in pieces:
             place = 0 if column == NO_COLUMN else 1 + np.searchsorted(hazard.columns, column)
             self.writer.product(block, slots + place, self.association[terms], values)
-        return slots
+            nonzero = values.reshape(len(block), WIDTH * len(terms)).any(axis=1)
+            used = np.maximum(used, place * nonzero)
+        return np.column_stack([slots, used])
 
-    def _terms(self, block: np.ndarray, slots: np.ndarray, **weights: np.ndarray) -> None:
-        columns, offset = self.hazard.columns, self.offset
+    def _terms(self, block: np.ndarray, predictors: np.ndarray, **weights: np.ndarray) -> None:
+        (slots, used), columns = predictors.T, self.hazard.columns
         self.writer.terms(
-            block, pg.HAZARD, columns, slots + 1, base=slots, offset=offset, **weights
+            block, pg.HAZARD, columns, slots + 1, used, base=slots, offset=self.offset, **weights
         )
 
     def _whole_intervals(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -143,22 +149,22 @@ class HazardWriter:
         after = total if (units.middle == units.start).all() else since(units.middle)
         (ended, weights), event = self._event(events, True), np.full(len(blocks), pg.ZERO)
         event[ended] = weights
-        slots = self._associations(blocks, np.full(units.stop.shape, grid.edges[-1]))
-        self._terms(blocks, slots, total=total, after=after, event=event)
+        predictors = self._associations(blocks, np.full(units.stop.shape, grid.edges[-1]))
+        self._terms(blocks, predictors, total=total, after=after, event=event)
 
     def write_varying(self, events: np.ndarray) -> None:
         """A term for each node in time. Intervals that a whole block spans reuse shared slots."""
         writer, units, grid, hazard = self.writer, self.units, self.grid, self.hazard
 
         def log_hazard(block: np.ndarray, time: np.ndarray) -> np.ndarray:
-            slots = self._associations(block, time)
-            self._log_baseline(block, slots, time, self.stratum[block])
-            return slots
+            predictors = self._associations(block, time)
+            self._log_baseline(block, predictors[:, 0], time, self.stratum[block])
+            return predictors
 
         if can_share := not hazard.is_personal:
             _, time, weight = self._whole_intervals()
             shared = np.full(len(time), pg.SHARED)
-            shared_slots, shared_weights = log_hazard(shared, time), writer.constant(shared, weight)
+            shared_logs, shared_weights = log_hazard(shared, time), writer.constant(shared, weight)
         node_ends = np.cumsum(grid.counts)
 
         for start, stop, scored in (units.start, units.middle, 0), (units.middle, units.stop, 1):
@@ -172,7 +178,7 @@ class HazardWriter:
                 row, node = ragged(ends - grid.counts[interval[spanned]], ends)
                 weights = shared_weights[node]
                 self._terms(
-                    block[spanned][row], shared_slots[node], total=weights, after=weights * scored
+                    block[spanned][row], shared_logs[node], total=weights, after=weights * scored
                 )
             own = ~spanned & (highs > lows).any(axis=1)
             row, lows, highs = self._cut(block[own], lows[own], highs[own])
