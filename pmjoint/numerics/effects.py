@@ -3,12 +3,30 @@
 import zlib
 from collections.abc import Iterator
 
+import numba
 import numpy as np
 
 from pmjoint.numerics.likelihood import NONE, Likelihood, Pointwise, pointwise
 from pmjoint.numerics.translate import SAMPLED
 
 _BURN_IN = 20
+
+
+@numba.njit(cache=True, nogil=True)
+def _accept(
+    width: float, thresholds: np.ndarray,
+    proposal: np.ndarray, new_density: np.ndarray, new_score: np.ndarray, new_effects: np.ndarray,
+    current: np.ndarray, density: np.ndarray, score: np.ndarray, effects: np.ndarray,
+) -> None:  # fmt: skip
+    """Metropolis's rule, in place, for a proposal from N(0, width²)."""
+    for unit in range(len(current)):
+        ratio = new_density[unit] - density[unit]
+        for j in range(current.shape[1]):
+            ratio += (proposal[unit, j] ** 2 - current[unit, j] ** 2) / (2 * width**2)
+        if ratio > -thresholds[unit] or np.isnan(density[unit]):
+            density[unit], score[unit] = new_density[unit], new_score[unit]
+            for j in range(current.shape[1]):
+                current[unit, j], effects[unit, j] = proposal[unit, j], new_effects[unit, j]
 
 
 class EffectSampler:
@@ -48,18 +66,10 @@ class EffectSampler:
                 continue
             state = pointwise(self.program, self.count, point, current, offset)
             for step in range(self.steps + _BURN_IN * (index == 0)):
-                width, values = 1 if step % 2 else 1 + 1 / (1 + current.shape[1]), next(noise)
+                width, values = 1.0 if step % 2 else 1 + 1 / (1 + current.shape[1]), next(noise)
                 proposal = width * values[:, :-1]
                 trial = pointwise(self.program, self.count, point, proposal, offset)
-                squares = np.einsum("ij,ij->i", proposal - current, proposal + current)
-                ratio = trial.density - state.density + squares / (2 * width**2)
-                accept = (ratio > -values[:, -1]) | np.isnan(state.density)
-                current = np.where(accept[:, None], proposal, current)
-                state = Pointwise(
-                    np.where(accept, trial.density, state.density),
-                    np.where(accept, trial.score, state.score),
-                    np.where(accept[:, None], trial.effects, state.effects),
-                )
+                _accept(width, values[:, -1].copy(), proposal, *trial, current, *state)
             yield state
 
 
