@@ -29,7 +29,11 @@ class Pointwise(NamedTuple):
 
 def _c(array: np.ndarray) -> np.ndarray:
     # One array layout, so one compiled version of the kernel.
-    return np.require(array, float, ["C", "W"])
+    return (
+        np.ascontiguousarray(array, float)
+        if array.flags.writeable
+        else np.array(array, float, order="C")
+    )
 
 
 def pointwise(
@@ -145,9 +149,15 @@ class Likelihood(NamedTuple):
                 break
         return tuple(int(order or ORDERS[-1]) for order in chosen)
 
-    def levels(
-        self, plan: Plan, points: np.ndarray, tolerance: float, column: int = DENSITY
-    ) -> tuple[Plan, np.ndarray]:
+    def hardest(self, orders: tuple[int, ...], points: np.ndarray, count: int) -> np.ndarray:
+        """The points at which the rules for the effects disagree most, as at strong associations."""
+        sited = self.sited(orders, points.mean(axis=0), 0)
+        if sited.sites is None:
+            return points[:count]
+        gaps = np.abs(self.values(sited, points) - self.values(sited.at(1), points)).sum(axis=1)
+        return points[np.argsort(-gaps)[:count]]
+
+    def levels(self, plan: Plan, points: np.ndarray, tolerance: float) -> tuple[Plan, np.ndarray]:
         """Give each unit the coarsest rule that agrees with the next, and the error then left."""
         count, top = self.units.count, n_rules(self.design.n_effects) - 1
         if plan.sites is None:
@@ -155,17 +165,16 @@ class Likelihood(NamedTuple):
         levels, errors, open_units = np.zeros(count, int), np.zeros(count), np.arange(count)
 
         def values(level: int) -> np.ndarray:
-            part = plan.take(open_units)._replace(levels=np.full(len(open_units), level))
-            return self.take(open_units).values(part, points, column)
+            return self.take(open_units).values(plan.take(open_units).at(level), points)
 
-        few = self.design.n_effects <= 3
-        coarse = {level: values(level) for level in [FAINT] * few + [BARE, 0]}
-        for level in range(1, top + 1):
+        # The two smallest rules for many effects both miss the tails, so neither checks the other.
+        first = [FAINT, BARE, 0] if self.design.n_effects <= 3 else [BARE, 0, 1]
+        coarse = {level: values(level) for level in first}
+        for level in range(first[-1] + 1, top + 1):
             fine, settled = values(level), np.zeros(len(open_units), bool)
             for candidate, estimate in coarse.items():
-                # The faintest rule errs the same way for everyone, so in a density it adds up.
-                adds_up = candidate == FAINT and column == DENSITY
-                allowed = tolerance * min(1, 5 / np.sqrt(count)) if adds_up else tolerance
+                # The faintest rule errs the same way for everyone, so its errors add up.
+                allowed = tolerance * (min(1, 5 / np.sqrt(count)) if candidate == FAINT else 1)
                 error = np.nan_to_num(np.abs(estimate - fine).max(axis=0), nan=np.inf)
                 levels[open_units[~settled]] = np.where(error <= allowed, candidate, level)[
                     ~settled

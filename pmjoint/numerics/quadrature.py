@@ -128,7 +128,8 @@ def partial_sums(count: int) -> np.ndarray:
 @cache
 def _sizes(q: int) -> tuple[int, ...]:
     if q > 3:
-        return tuple(2**power for power in range(5, 12) if 2**power >= 4 * q)
+        small = max(32, 2 ** (3 * q - 1).bit_length())
+        return 2 * q, small, 4 * small, 16 * small, max(2_048, 32 * small)
     return tuple(n for n in (3, 5, 7, 9, 13, 17, 23, 31, 43) if n**q <= _MOST_NODES)
 
 
@@ -140,8 +141,8 @@ def n_rules(q: int) -> int:
 def effect_rule(q: int, level: int) -> np.ndarray:
     """Nodes for N(0, I) with their log weights: (node, q + 1). Levels from −1 up are ever finer.
 
-    Up to three effects they are products of Gauss-Hermite rules. Beyond, they are quasi-random, in
-    mirrored pairs and with exactly the right covariance.
+    Up to three effects they are products of Gauss-Hermite rules. Beyond, they are mirrored pairs
+    with exactly the right covariance: first the fewest that can have it, then quasi-random ones.
     """
     size = _sizes(q)[level] if level >= 0 and q else 2 if q <= 3 else _sizes(q)[0]
     if q <= 3:
@@ -149,8 +150,15 @@ def effect_rule(q: int, level: int) -> np.ndarray:
         index = np.indices((size,) * q).reshape(q, size**q).T
         log_weights = np.log(weights / weights.sum())[index].sum(axis=1)
         return np.column_stack([nodes[index], log_weights])
-    from scipy.stats import qmc  # slow to import, and seldom needed
+    # Laplace's approximation is often too narrow, so rules with nodes to spare reach further.
+    width = 1 + 0.5 / np.sqrt(q) * (size >= 128)
+    if size == 2 * q:  # Hartley's orthogonal matrix, which strays far along no effect
+        angles = 2 * np.pi / q * np.outer(range(q), range(q))
+        half = np.cos(angles) + np.sin(angles)
+    else:
+        from scipy.stats import qmc  # slow to import, and seldom needed
 
-    half = special.ndtri(qmc.Sobol(q, rng=level).random(size // 2))
-    half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T
-    return np.column_stack([np.vstack([half, -half]), np.full(size, -np.log(size))])
+        half = width * special.ndtri(qmc.Sobol(q, rng=level).random(size // 2))
+    weights = special.softmax((width**-2 - 1) / 2 * (half**2).sum(axis=1))
+    half = half @ np.linalg.inv(np.linalg.cholesky(half.T * weights @ half)).T
+    return np.column_stack([np.vstack([half, -half]), np.log(np.tile(weights, 2) / 2)])

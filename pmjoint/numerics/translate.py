@@ -26,6 +26,9 @@ class Plan(NamedTuple):
     levels: np.ndarray
     sites: np.ndarray | None = None
 
+    def at(self, level: int) -> "Plan":
+        return self._replace(levels=np.full(len(self.levels), level))
+
     def take(self, index: np.ndarray) -> "Plan":
         return Plan(
             self.orders, self.levels[index], None if self.sites is None else self.sites[index]

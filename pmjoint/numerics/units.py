@@ -30,6 +30,15 @@ class Units(NamedTuple):
     def count(self) -> int:  # type: ignore[override]
         return len(self.subject)
 
+    def divisors(self) -> Self:
+        """Each unit's chance of reaching ``middle``, to divide by."""
+        none = np.zeros_like(self.possible)
+        return self._replace(stop=self.middle, possible=none, sign=-self.sign)
+
+
+def join(*parts: Units) -> Units:
+    return Units(*map(np.concatenate, zip(*parts, strict=True)))
+
 
 def _start(design: Design, cohort: Cohort) -> np.ndarray:
     from_entry = design.spec.entry == "from_entry"
@@ -48,13 +57,7 @@ def likelihood_units(design: Design, cohort: Cohort) -> Units:
     units = whole(design, cohort)
     if (units.start == units.middle).all():
         return units
-    divisors = units._replace(
-        seen=-units.seen,
-        stop=units.middle,
-        possible=np.zeros_like(units.possible),
-        sign=-units.sign,
-    )
-    return Units(*map(np.concatenate, zip(units, divisors, strict=True)))
+    return join(units, units.divisors()._replace(seen=-units.seen))
 
 
 def between_visits(design: Design, cohort: Cohort) -> Units:

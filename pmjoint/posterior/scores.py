@@ -14,8 +14,10 @@ from pmjoint.design.variables import baseline_coefficients
 from pmjoint.errors import FitError
 from pmjoint.numerics.effects import EffectSampler, common_noise
 from pmjoint.numerics.hazards import SubjectHazard, masking_logs
-from pmjoint.numerics.likelihood import DENSITY, NONE, SCORE, Likelihood, pointwise
+from pmjoint.numerics.likelihood import NONE, Likelihood, pointwise
 from pmjoint.numerics.quadrature import time_grid
+from pmjoint.numerics.stretches import plan_stretches
+from pmjoint.numerics.translate import Plan
 from pmjoint.numerics.units import Units, between_visits, likelihood_units, whole
 from pmjoint.posterior.fit import Fit
 
@@ -29,6 +31,8 @@ MIN_DRAWS = 400
 _CHEAP = 5_000_000  # subjects and visits × draws: below this, thinning would save little
 _CHUNK = 30_000  # subjects and visits, few enough for their program to stay in cache
 _TOLERANCE = 0.03  # over the root of the number of subjects, in any one term
+_HAZARD_TOLERANCE = 1e-3  # relative
+_TRIED_SUBJECTS, _TRIED_DRAWS = 128, 100  # in the search for demanding draws
 
 
 def add_log_likelihood(
@@ -61,16 +65,12 @@ def add_log_likelihood(
     for score in scores:
         values = np.empty((len(coords["chain"]) * len(positions), len(cohort)))
         plug_in = np.empty(len(cohort))
+        integrals = None if score == "conditional" else _Integrals(fit, score == "sequential")
         for subjects in cohort.chunks(_CHUNK):
-            if score == "conditional":
-                values[:, subjects], plug_in[subjects] = _conditional(fit, subjects, positions, rng)
+            if integrals:
+                values[:, subjects] = integrals.values(subjects, positions)
             else:
-                units, column = (
-                    (between_visits, SCORE)
-                    if score == "sequential"
-                    else (likelihood_units, DENSITY)
-                )
-                values[:, subjects] = _integrated(fit, subjects, positions, units, column)
+                values[:, subjects], plug_in[subjects] = _conditional(fit, subjects, positions, rng)
         if not np.isfinite(values.sum()):
             raise FitError(
                 f"The {score} log-likelihood is not finite for some draws: check convergence."
@@ -96,24 +96,53 @@ def subject_likelihood(
     )
 
 
-def _integrated(
-    fit: Fit, subjects: np.ndarray, positions: np.ndarray, units: Callable, column: int
-) -> np.ndarray:
-    likelihood, offsets = subject_likelihood(fit, subjects, units), fit.offsets(positions, subjects)
-    tolerance = _TOLERANCE / np.sqrt(max(len(fit.cohort), 225))
-    if fit.design.n_effects > 3:  # quasi-random nodes, whose errors fall slowly but tend to cancel
-        tolerance *= 10
-    elif not all(marker.is_gaussian for marker in fit.design.markers):
-        tolerance /= 5  # heavy tails converge slowly, so neighbouring rules understate the error
-    sited = likelihood.sited(fit.orders, fit.centre, 0)
-    program = likelihood.program(likelihood.levels(sited, fit.spread(3), tolerance, column)[0])
-    units_, points = likelihood.units, fit.draws(positions)
-    values = np.empty((len(points), len(subjects)))
-    for index, point in enumerate(points):
-        offset = NONE if offsets is None else likelihood.unit_offsets(offsets[index])
-        terms = pointwise(program, units_.count, point, NONE, offset)[column]
-        values[index] = np.bincount(units_.subject, terms * units_.sign, len(subjects))
-    return values
+class _Integrals:
+    """The sequential or joint score, on nodes that suit even the fit's most demanding draws."""
+
+    def __init__(self, fit: Fit, sequential: bool) -> None:
+        self.fit, self.sequential, n = fit, sequential, len(fit.cohort)
+        chosen = np.unique(np.linspace(0, n - 1, _TRIED_SUBJECTS).astype(int))
+        some, tried = (
+            subject_likelihood(fit, chosen, whole),
+            fit.spread(min(fit.n_draws, _TRIED_DRAWS)),
+        )
+        self.points = np.r_[some.hardest(fit.orders, tried, 3), fit.spread(2)]
+        self.orders = fit.orders
+        if (
+            max(fit.orders) > 1
+        ):  # a grid far coarser than the fit's errs less than the effects' rule
+            self.orders = tuple(map(min, fit.orders, some.orders(self.points, _HAZARD_TOLERANCE)))
+        self.tolerance, many = _TOLERANCE / np.sqrt(max(n, 225)), fit.design.n_effects > 3
+        if not many and not all(marker.is_gaussian for marker in fit.design.markers):
+            self.tolerance /= (
+                5  # heavy tails converge slowly, so neighbouring rules understate the error
+            )
+        # Quasi-random nodes' errors fall slowly, but tend to cancel.
+        self.own_tolerance = self.tolerance * (5 if many else 1)
+
+    def _plan(self, subjects: np.ndarray) -> tuple[Likelihood, Plan, np.ndarray]:
+        units = between_visits if self.sequential else likelihood_units
+        likelihood = subject_likelihood(self.fit, subjects, units)
+        sited = likelihood.sited(self.orders, self.fit.centre, 0)
+        if self.sequential:
+            return plan_stretches(
+                likelihood, sited, self.fit.centre, self.points, self.tolerance, self.own_tolerance
+            )
+        plan = likelihood.levels(sited, self.points, self.own_tolerance)[0]
+        return likelihood, plan, np.zeros(likelihood.units.count, bool)
+
+    def values(self, subjects: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """(draw, subject)."""
+        likelihood, plan, scored = self._plan(subjects)
+        program, units = likelihood.program(plan), likelihood.units
+        points, offsets = self.fit.draws(positions), self.fit.offsets(positions, subjects)
+        values = np.empty((len(points), len(subjects)))
+        for index, point in enumerate(points):
+            offset = NONE if offsets is None else likelihood.unit_offsets(offsets[index])
+            density, score, _ = pointwise(program, units.count, point, NONE, offset)
+            terms = np.where(scored, score, density * units.sign)
+            values[index] = np.bincount(units.subject, terms, len(subjects))
+        return values
 
 
 def _conditional(

@@ -55,3 +55,24 @@ def test_predictions(case):
         fit, landmark=2, times=4, draws=4_000, average=True, random_seed=1
     )
     np.testing.assert_allclose(survival.squeeze(), expected, atol=0.02)
+
+
+def test_the_sequential_score_across_a_long_gap():
+    """Two early visits leave the effects loose, so the outcome moves them a long way."""
+    truth = TRUTH | {"a_association": 2 * ALPHA}
+    drawn = pj.simulate(SPEC, 60, truth, visits=[0, 0.1], censoring=15, random_seed=1)
+    covariance = np.outer(SDS, SDS) * (0.3 + 0.7 * np.eye(4))
+    b = np.random.default_rng(1).multivariate_normal(np.zeros(4), covariance, 200_000)
+    rate, expected = 0.1 * np.exp(b @ (2 * ALPHA)), []
+    for row in drawn.subjects.itertuples():
+        time, y, z = drawn.visits.query("id == @row.id")[["time", "y", "z"]].to_numpy().T
+        seen, score = 0.0, 0.0
+        for t, y_t, z_t, stop in zip(time, y, z, [*time[1:], row.event_time], strict=True):
+            seen += stats.norm.logpdf(y_t, b[:, 0] + (0.1 + b[:, 1]) * t)
+            seen += np.log(expit((2 * z_t - 1) * (b[:, 2] + (0.3 + b[:, 3]) * t)))
+            event = (row.cause == "a" and stop == row.event_time) * np.log(rate)
+            score += logsumexp(seen + event - rate * stop) - logsumexp(seen - rate * t)
+        expected.append(score)
+    fit = pj.add_log_likelihood(fit_at(SPEC, drawn.data, truth), "sequential")
+    errors = fit["log_likelihood"]["survival"][0, 0].to_numpy() - expected
+    assert np.abs(errors).max() < 0.06 and abs(errors.sum()) < 0.5

@@ -41,10 +41,9 @@ def test_a_fit_of_format_1_still_opens_and_gives_the_same_numbers():
     )
     assert pj.summary(fit, baseline_at="zero")["mean"].to_dict() == pytest.approx(expected["means"])
     assert pj.dic(fit)["dic"] == pytest.approx(expected["dic"])
-    again = pj.add_log_likelihood(fit, "sequential")
-    np.testing.assert_allclose(
-        again.log_likelihood["survival"], fit.log_likelihood["survival"], atol=0.01
-    )
+    # Expected from a dense grid over the effects: the file's own scores are off by up to 0.2.
+    again = pj.add_log_likelihood(fit, "sequential").log_likelihood["survival"]
+    np.testing.assert_allclose(again.mean(["chain", "draw"]), expected["sequential"], atol=0.003)
     risk = pj.population_incidence(fit, {"x": 0.5, "group": "b"}, times=[4]).mean(["chain", "draw"])
     assert risk.to_numpy().ravel() == pytest.approx(expected["risks"], abs=1e-4)
 
