@@ -1,5 +1,5 @@
 # Time an installed peer on the tables in a folder, and print the result as one line of JSON.
-# Usage: Rscript peers.R FastJM|JMbayes2|accuracy FOLDER MARKER_COVARIATES HAZARD_COVARIATES [FAMILY,RANDOM ...]
+# Usage: Rscript peers.R FastJM|JMbayes2 FOLDER MARKER_COVARIATES HAZARD_COVARIATES [FAMILY,RANDOM ...]
 args <- commandArgs(TRUE)
 visits <- read.csv(file.path(args[2], "visits.csv"))
 subjects <- read.csv(file.path(args[2], "subjects.csv"))
@@ -45,17 +45,6 @@ if (max(subjects$cause) == 1) {
 chains <- if (nrow(subjects) > 1000) 1L else 3L
 fit <- jm(cox, mixed, time_var = "time", functional_forms = forms, cores = 1L, n_chains = chains)
 seconds <- cpu() - start
-
-if (args[1] == "accuracy") {
-  both <- merge(visits, subjects[c("id", "exit", "cause")])
-  both <- both[order(both$id, both$time), ]
-  start <- cpu()
-  auc <- tvAUC(fit, newdata = both, Tstart = 5, Thoriz = 8, type_weights = "IPCW", cores = 1L)
-  middle <- cpu()
-  brier <- tvBrier(fit, newdata = both, Tstart = 5, Thoriz = 8, type_weights = "IPCW", cores = 1L)
-  report(auc = auc$auc, auc_cpu = middle - start, brier = brier$Brier, brier_cpu = cpu() - middle)
-  quit()
-}
 
 # Python computes the effective sample size, with the same code as for pmjoint.
 for (chain in seq_along(fit$mcmc$alphas)) {

@@ -22,7 +22,7 @@ def installed(package: str) -> bool:
     )
 
 
-def run_peer(job: str, spec: pj.JointSpec, data: pj.JointData) -> dict[str, float]:
+def run_peer(package: str, spec: pj.JointSpec, data: pj.JointData) -> dict[str, float]:
     marker, formulas = spec.markers[0], [spec.markers[0].covariates, spec.hazards[0].covariates]
     columns = [Coding.columns_of(formula) for formula in formulas]
     subjects = data.subject_covariates(dict.fromkeys(sum(columns, ())))
@@ -44,7 +44,7 @@ def run_peer(job: str, spec: pj.JointSpec, data: pj.JointData) -> dict[str, floa
         command = [
             "Rscript",
             str(script),
-            job,
+            package,
             name,
             *(" + ".join(names) for names in columns),
             *others,

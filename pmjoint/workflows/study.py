@@ -11,13 +11,12 @@ import pandas as pd
 from pymc.util import RandomState, get_random_generator
 
 from pmjoint.arguments import choose, require_count, require_probability
-from pmjoint.components.base import to_record
-from pmjoint.errors import SpecError, StorageError
+from pmjoint.errors import SpecError
 from pmjoint.numerics.planning import Method
-from pmjoint.posterior.fit import describe
 from pmjoint.posterior.scores import GROUPS, Score
 from pmjoint.simulation.tables import Simulation
 from pmjoint.spec import JointSpec
+from pmjoint.workflows.claims import claim
 from pmjoint.workflows.replicates import Analysis, Protocol, fit_replicate
 from pmjoint.workflows.running import run_all, warn_unconverged
 from pmjoint.workflows.store import Store
@@ -76,7 +75,7 @@ def simulation_study(
     prob
         The probability of the highest-density intervals whose coverage is measured.
     effects
-        As in ``build_model``.
+        As in ``build_model``, for the models that are specs. A function builds its own.
     executor
         Runs the fits side by side. Results do not depend on it.
     **sample_kwargs
@@ -104,7 +103,7 @@ def simulation_study(
             seed = store["seed"]
         protocol = Protocol(scenario, seed, list(wanted), prob, effects, sample_kwargs)
         if path is not None:
-            _claim(store, protocol, models)
+            claim(store, protocol, models)
         jobs = {
             (name, replicate): (protocol, model, replicate)
             for replicate in range(1, replicates + 1)
@@ -120,50 +119,6 @@ def simulation_study(
     estimates = pd.concat(tables, keys=keys, names=names)
     warn_unconverged({f"{name} {number}": ok for (name, number), ok in fits["converged"].items()})
     return Study(performance(estimates, fits, failed), estimates, fits, failed)
-
-
-def _claim(store: Store, protocol: Protocol, models: Mapping[str, Analysis]) -> None:
-    """Refuse a file that holds the fits of another study. Functions are known by what they return."""
-    first = protocol.draw(1)
-    tables = [first.truth.to_frame(), first.subjects, first.visits]
-    # Sums, not a hash, since another processor may round the last digit its own way.
-    sums = [x for t in tables for x in [len(t), *t.select_dtypes("number").abs().sum().tolist()]]
-    options = {k: v for k, v in protocol.options.items() if k != "cores"}
-    claims: dict[str, Any] = {
-        "seed": protocol.seed,
-        "settings": repr(
-            [protocol.scores, protocol.prob, protocol.effects, sorted(options.items())]
-        ),
-        "outcomes": first.subjects["cause"].value_counts().to_dict(),
-        "simulated data": sums,
-    }
-    fitted = {f"model {key[0]!r}" for key in store if isinstance(key, list)}
-    binding = fitted and {*fitted, *claims}  # a mistake that gave no fit can be put right
-    for name, model in models.items():
-        is_spec = isinstance(model, JointSpec)
-        claims[f"model {name!r}"] = (
-            to_record(model) if is_spec else _described(protocol, model, first)
-        )
-    for what in filter(binding.__contains__, claims):
-        stored, claim = store[what], claims[what]
-        if stored != claim and not (
-            claim is sums and len(stored) == len(sums) and np.allclose(stored, sums, 1e-7, 0)
-        ):
-            raise StorageError(
-                f"{store.path} holds a study that differs in its {what}. Give another path, or "
-                "delete that file to start again."
-            )
-    store.update(claims)
-
-
-def _described(protocol: Protocol, analysis: Analysis, drawn: Simulation) -> Any:
-    try:
-        model = protocol.model(analysis, drawn)
-    except Exception as error:  # that fit fails too, and is reported with the others
-        return type(error).__name__
-    variables = sorted(v.name for v in [*model.basic_RVs, *model.potentials])
-    outcomes = np.bincount(model["outcome"].get_value()).tolist()
-    return [str(describe(model)), variables, outcomes]
 
 
 def performance(estimates: pd.DataFrame, fits: pd.DataFrame, failed: Mapping) -> pd.DataFrame:
