@@ -9,11 +9,13 @@ import numpy as np
 from scipy import integrate, interpolate, special
 
 from pmjoint.design.model import Design
-from pmjoint.numerics.optimise import Density
+from pmjoint.numerics.optimise import Density, climb
 
 _STRONGEST = 0.93  # of a bend; at 1 it would stop being one-to-one
 _WIDTH = 1.6  # in SDs: it makes the log of a half-normal variable nearly normal
 _DEPTH, _MOST_STEPS = 9.0, 12  # how far a profile falls, and in how many steps on each side
+_CLIMBS = 3  # back to the ridge, after each step
+_CLOSED = 4.0  # how far it must fall on both sides to show the shape of the tails
 
 
 class Bend(NamedTuple):
@@ -59,8 +61,13 @@ class Straightened(NamedTuple):
     sd: float
 
 
-def straighten(values: np.ndarray, log_density: np.ndarray) -> Straightened:
-    """The hyperbola of a normal variable that best matches the quantiles of a tabulated density."""
+def straighten(values: np.ndarray, log_density: np.ndarray) -> Straightened | None:
+    """The hyperbola of a normal variable that best matches the quantiles of a tabulated density.
+
+    A table that stops short gives none: its end would pass for a wall, and a long tail be squeezed.
+    """
+    if log_density[[0, -1]].max() > log_density.max() - _CLOSED:
+        return None
     fine = np.linspace(values[0], values[-1], 2_000)
     density = np.exp(interpolate.PchipInterpolator(values, log_density - log_density.max())(fine))
     mass, z = integrate.cumulative_trapezoid(density, initial=0), np.linspace(-3, 3, 25)
@@ -78,18 +85,16 @@ def straighten(values: np.ndarray, log_density: np.ndarray) -> Straightened:
 def profile(
     density: Density, mode: np.ndarray, root: np.ndarray, index: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """One coordinate's log density, with the others a Newton step from where they are."""
+    """One coordinate's log density, with the others following their ridge."""
     sd, top = np.linalg.norm(root[index]), density(mode)[0]
     along, table = root[index] / sd, {mode[index]: top}
+    across = root - np.outer(root @ along, along)  # moves all but that coordinate
     for step in -0.6 * sd, 0.6 * sd:
-        point, last = mode.copy(), top
+        point, heading, last = mode, root @ along / sd, top
         for _ in range(_MOST_STEPS):
-            point[index] += step
-            value, gradient = density(point)
-            pull = gradient @ root
-            value += (pull @ pull - (pull @ along) ** 2) / 2
-            # A profile that rises again has gone beyond where that step can be trusted.
-            if not value < last + 0.1:
+            previous, point = point, climb(density, point + step * heading, across, _CLIMBS)
+            value, heading = density(point)[0], (point - previous) / step
+            if not np.isfinite(value):
                 break
             table[point[index]] = value
             if value < top - _DEPTH:

@@ -135,7 +135,7 @@ class Space:
         loose = self.constrained[:p] & (sds > _LOOSE) & ~self.bend.rows.any(axis=0)
         chosen = np.flatnonzero(loose).tolist()
         tables = {j: profile(density, self.start[:p], self.root, j) for j in chosen}
-        found = {j: straighten(*table) for j, table in tables.items() if len(table[0]) >= 5}
+        found = {j: best for j, table in tables.items() if (best := straighten(*table))}
         for j, (shape, mean, sd) in found.items():
             self.bend = self.bend.with_coordinate(j, *shape)
             self.start[j], self.root[j] = mean, self.root[j] * sd / sds[j]

@@ -42,3 +42,23 @@ def test_a_log_gamma_variable_becomes_nearly_normal(shape):
     z = np.linspace(-2.5, 2.5, 11)
     x = bend.apply((found.mean + found.sd * z)[:, None])[0][:, 0]
     np.testing.assert_allclose(stats.norm.ppf(stats.loggamma.cdf(x, shape)), z, atol=0.1)
+
+
+@pytest.mark.parametrize("curve", [0.3, -1.0])
+def test_the_profile_follows_a_curved_ridge_into_both_tails(curve):
+    """Whatever the ridge, the first coordinate is standard normal, and so needs no bend."""
+
+    def density(point):
+        x, y = point
+        gap, sharpness = y - curve * x**2, 4 * np.exp(x / 2)
+        pull = sharpness * gap
+        return -(x**2 + pull * gap) / 2, np.array([pull * (2 * curve * x - gap / 4) - x, -pull])
+
+    values, log_density = profile(density, np.zeros(2), np.diag([1, 0.5]), 0)
+    np.testing.assert_allclose(log_density, -(values**2) / 2, atol=0.01)
+    assert straighten(values, log_density).shape[1] == pytest.approx(0, abs=0.02)
+
+
+def test_a_profile_that_stops_short_is_not_taken_for_a_wall():
+    values = np.linspace(-4.5, 1, 12)
+    assert straighten(values, -(values**2) / 2) is None
