@@ -51,8 +51,9 @@ def simulate(
     source
         A spec or a fit.
     subjects
-        A number of subjects, a table of their covariates, or a ``JointData`` to imitate. That
-        supplies the covariates and, by default, visits, entry and censoring like its own.
+        A number of subjects, a table of their covariates (all its columns are kept), or a
+        ``JointData`` to imitate. That supplies the model's covariates and, by default, visits,
+        entry and censoring like its own.
     parameters
         Values under the posterior's names, with baselines at covariates and markers of zero. Left
         out, they are one draw from the fit's posterior, or from the spec's priors; priors take

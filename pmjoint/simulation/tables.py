@@ -86,7 +86,12 @@ def as_tables(
     }
     if clash := set(own) & set(covariates):
         raise SpecError(f"simulate writes a column {clash.pop()!r}: rename that covariate.")
-    subjects = pd.concat([pd.DataFrame(own), covariates], axis=1)
+    # Other models may need a table's other columns. A JointData's hold the real outcomes.
+    used = [*own, *covariates, time, *dated, *(marker.name for marker in design.spec.markers)]
+    others = None
+    if not isinstance(people, JointData):
+        others = people.subjects.drop(columns=used, errors="ignore")
+    subjects = pd.concat([pd.DataFrame(own), covariates, others], axis=1)
 
     frames = [
         pd.DataFrame(

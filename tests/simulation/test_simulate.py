@@ -154,3 +154,19 @@ def test_causes_can_be_hidden_up_to_a_subset():
     }
     possible = drawn.data.possible(spec.causes)[drawn.subjects["cause"] == "a or b"]
     assert (possible == [True, True, False]).all()
+
+
+def test_covariates_that_the_true_model_ignores_are_there_for_a_larger_one():
+    people = pd.DataFrame({"site": list("uv") * 50, "cause": "old"}, index=np.arange(100)[::-1])
+    drawn = pj.simulate(PLAIN, people, RATES, censoring=5, random_seed=1)
+    assert list(drawn.subjects["site"]) == list(people["site"])
+    assert set(drawn.subjects["cause"]) == {"a", "b", "censored"}
+    assert "a_coef" in pj.build_model(PLAIN.with_hazard("a", covariates="site"), drawn.data)
+
+
+def test_imitated_data_hold_none_of_the_real_outcomes():
+    real = pd.DataFrame({"id": range(40), "years": np.arange(1.0, 41), "status": list("abc-") * 10})
+    real = real[real["status"] != "c"]
+    data = pj.JointData(None, real, id="id", event_time="years", cause="status", censored="-")
+    drawn = pj.simulate(PLAIN, data, RATES, random_seed=1)
+    assert list(drawn.subjects) == ["id", "years", "cause", "true_cause"]
