@@ -38,7 +38,7 @@ spec = pj.JointSpec(
         for cause in ("transplant", "death")
     ],
 )
-print(spec, "\n\nFitting. The first run on a machine also compiles, for about a minute.")
+print(spec, "\n\nFitting. The first run on a machine also compiles, for up to a minute.")
 joint = pj.sample(pj.build_model(spec, data), random_seed=1)
 null = pj.sample(pj.build_model(spec.survival_only(), data), random_seed=1)
 
