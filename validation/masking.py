@@ -52,4 +52,4 @@ def run(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    command(run, __doc__, replicates=60, subjects=1_000)
+    command(run, __doc__, replicates=200, subjects=1_000)
