@@ -103,7 +103,9 @@ def _spread(covariance: Any) -> dict[str, str]:
         return {}
     if isinstance(covariance, Cholesky):
         return {"diagonal": f"HalfNormal({scale})", "off_diagonal": f"Normal(0, {scale})"}
-    correlation = {"corr": f"LKJ({covariance.eta:g})"} if isinstance(covariance, LKJ) else {}
+    correlation = (
+        {"corr": f"LKJ({covariance.concentration:g})"} if isinstance(covariance, LKJ) else {}
+    )
     return {"sd": f"HalfNormal({scale})", **correlation}
 
 

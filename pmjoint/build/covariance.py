@@ -7,11 +7,13 @@ import pytensor.tensor as pt
 
 from pmjoint.arguments import require_count
 from pmjoint.build.coefficients import Lines, request_sds
+from pmjoint.build.factor import to_lower
 from pmjoint.build.ops import lower_inverse, product
 from pmjoint.build.pool import ZERO, Pool, datum
 from pmjoint.build.setup import Setup
-from pmjoint.components.covariances import Cholesky, InverseWishart
+from pmjoint.components.covariances import LKJ, Cholesky, InverseWishart
 from pmjoint.components.priors import Prior, half_normal, normal, pick
+from pmjoint.design.effects import lower_factor
 from pmjoint.design.priors import WEAK
 from pmjoint.errors import SpecError
 
@@ -25,7 +27,8 @@ class CovarianceRequest:
         self.covariance: Any = design.spec.covariance
         self.entries = np.full((design.n_effects,) * 2, ZERO)
         self.partials = self.entries.copy()
-        self.multipliers = np.ones(self.entries.shape)
+        # Γ comes from mixing @ entries, or for InverseWishart Γ⁻¹ is entries @ mixing.
+        self.mixing = np.eye(design.n_effects)
         self.lines: Lines = []
         self.plain = np.flatnonzero(~structure.smoothed)
         self.labels = [design.effect_labels[j] for j in self.plain]
@@ -59,17 +62,30 @@ class CovarianceRequest:
 
     def _separated(self) -> None:
         """SDs, and partial correlations, which under LKJ are independent betas (Lewandowski 2009)."""
-        sds = np.linalg.norm(self.start, axis=1)
+        structure, start, labels = self.setup.structure, self.start, self.labels
+        units = structure.units
+        if isinstance(self.covariance, LKJ) and self.covariance.is_standard:
+            self.mixing, units, labels = structure.basis, structure.standard_units, self._standard()
+            start = lower_factor(np.linalg.solve(structure.basis, start))
         self.entries[self.plain, self.plain], self.lines = request_sds(
-            self.pool, "effect_sd", self.covariance.priors, ("sd", "variance"), self.labels,
-            WEAK * self.setup.structure.units[self.plain], sds[self.plain],
+            self.pool, "effect_sd", self.covariance.priors, ("sd", "variance"), labels,
+            WEAK * units[self.plain], np.linalg.norm(start, axis=1)[self.plain],
         )  # fmt: skip
         for row, column in self.pairs:
-            start = self.start[row, column] / np.linalg.norm(self.start[row, column:])
-            shape = self.covariance.eta + (self.later[column] - 1) / 2
-            self.partials[row, column] = self.pool.correlation(shape, start)
+            partial = start[row, column] / np.linalg.norm(start[row, column:])
+            self.partials[row, column] = self.pool.correlation(
+                self.covariance.concentration, self.later[column], partial
+            )
         if len(self.pairs):
-            self.lines.append(("corr", f"~ LKJ({self.covariance.eta:g})"))
+            self.lines.append(("corr", f"~ LKJ({self.covariance.concentration:g})"))
+
+    def _standard(self) -> list[str]:
+        """The labels, marking the effects that their standard ones differ from."""
+        mixed = (self.setup.structure.basis != 0).sum(axis=1)[self.plain] > 1
+        return [
+            f"standard {label}" if differs else label
+            for label, differs in zip(self.labels, mixed, strict=True)
+        ]
 
     def _direct(self) -> None:
         names, units = self.setup.design.effect_labels, self.setup.structure.units
@@ -94,22 +110,26 @@ class CovarianceRequest:
                 self.lines.append((f"{key}[{label}]", f"~ {prior}"))
 
     def _inverse_wishart(self) -> None:
-        """Bartlett's decomposition: Γ⁻¹ is chi and normal entries, with its columns scaled."""
+        """Bartlett's decomposition: Γ⁻¹ is chi and normal entries, times the inverse scale's root."""
         given, plain, structure = self.covariance, self.plain, self.setup.structure
         scale, size = np.ones(len(structure.units)), structure.correlated.sum(axis=1)[plain]
         if isinstance(given.scale, tuple):
             require_count(
                 "The length of InverseWishart's scale", len(given.scale), len(plain), len(plain)
             )
-        scale[plain] = (0.1 * structure.units[plain]) ** 2 if given.scale is None else given.scale
+        if given.scale is None:
+            scale[plain] = (0.1 * structure.standard_units[plain]) ** 2
+            root, labels = lower_factor(structure.basis * np.sqrt(scale)), self._standard()
+        else:
+            scale[plain] = given.scale
+            root, labels = np.diag(np.sqrt(scale)), self.labels
         dfs = size + 1.0 if given.df is None else np.full(len(plain), given.df)
         if (dfs <= size - 1).any():
             raise SpecError(
                 f"InverseWishart needs df above {size.max() - 1} for {size.max()} effects."
             )
-        start = np.linalg.inv(self.start) * np.sqrt(scale)
-        self.multipliers /= np.sqrt(scale)
-        for j, label, df in zip(plain, self.labels, dfs, strict=True):
+        start, self.mixing = np.linalg.inv(self.start) @ root, np.tril(np.linalg.inv(root))
+        for j, label, df in zip(plain, labels, dfs, strict=True):
             squared = Prior("Gamma", alpha=float(df - self.later[j]) / 2, beta=0.5)
             self.entries[j, j] = self.pool.positive("effect_chol", squared, start[j, j], 2)
             self.lines.append(
@@ -127,7 +147,7 @@ class CovarianceRequest:
         """Γ and its inverse, once the pool has emitted."""
         q = len(self.entries)
         if isinstance(self.covariance, InverseWishart):
-            inverse = self._matrix(self.entries) * datum(self.multipliers)
+            inverse = product(self._matrix(self.entries), datum(self.mixing))
             if self.setup.structure.smoothed.any():  # those entries are SDs, not their inverses
                 smoothed = datum(np.diag(self.setup.structure.smoothed))
                 inverse = inverse * (1 - smoothed) + smoothed / (inverse * smoothed + 1 - smoothed)
@@ -139,4 +159,5 @@ class CovarianceRequest:
             sds = self._matrix(np.tile(self.entries.diagonal(), (q, 1)).T)
             unexplained = product(pt.log1p(-(partial**2)), datum(np.triu(np.full((q, q), 0.5), 1)))
             factor = sds * (partial + datum(np.eye(q))) * pt.exp(unexplained)
+            factor = to_lower(product(datum(self.mixing), factor))
         return factor, lower_inverse(factor)

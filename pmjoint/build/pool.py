@@ -122,9 +122,13 @@ class Pool:
             prior, raw_power = Prior("Gamma", values), -power
         return self._add(_Drawn(prior, start**raw_power, True, power=1 / raw_power))
 
-    def correlation(self, shape: float, start: float) -> int:
-        """2 Beta(shape, shape) − 1."""
-        prior = Prior("Beta", alpha=float(shape), beta=float(shape))
+    def correlation(self, eta: float, n_later: int, start: float) -> int:
+        """A partial correlation under LKJ(eta), in a column with ``n_later`` effects below it."""
+        # The density of the correlation matrix itself is the product of these, with no Jacobian.
+        stated = Prior("Beta", alpha=float(eta), beta=float(eta))
+        self._stated.append(("effect_corr", len(self._items), stated, 1.0))
+        shape = float(eta + (n_later - 1) / 2)
+        prior = Prior("Beta", alpha=shape, beta=shape)
         return self._add(_Drawn(prior, (start + 1) / 2, False, -1.0, 2.0))
 
     def shrunken(self, scale: Any, unit: float, information: float, pull: float) -> int:
@@ -225,6 +229,8 @@ class Pool:
             if isinstance(item, _Normal):
                 spread = item.unit / np.sqrt(1 + item.information * item.unit**2)
                 affine = [item.mean + item.pull * spread**2, spread, 1.0]
+            elif group == "effect_corr":
+                affine = [0.0, 1.0, 1.0]
             else:
                 affine = [item.centre, item.step, item.power * power]
             rows.append([group, to_record(prior), *self._raw[handle], *map(float, affine)])

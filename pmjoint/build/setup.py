@@ -1,6 +1,6 @@
 """Everything that the builders need to know about a spec and its data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,10 +16,13 @@ from pmjoint.design.marker_priors import marker_block
 from pmjoint.design.model import Design
 from pmjoint.design.priors import Block
 from pmjoint.design.variables import cholesky_factor
+from pmjoint.numerics.features import Spreads, spreads_at_risk, spreads_in_population
 from pmjoint.numerics.likelihood import Likelihood
-from pmjoint.numerics.pilot import Pilot, pilot_fit
-from pmjoint.numerics.units import whole
+from pmjoint.numerics.pilot import Pilot, pilot_fit, rough_orders, stand_in
+from pmjoint.numerics.units import from_entry
 from pmjoint.spec import JointSpec
+
+_MOST_SHIFT = 0.5  # posterior SDs, of an estimate of the pilot
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,24 +45,54 @@ class Setup:
 
 
 def prepare(spec: JointSpec, data: JointData) -> Setup:
+    """The associations' priors need the subjects' curves, so the pilot runs on guessed ones."""
     design, cohort = learn(spec, data)
+    structure = effect_structure(design, cohort)
+    guessed = spreads_in_population(design, cohort, structure.guess)
+    setup = piloted(design, cohort, _blocks(design, cohort, guessed), structure)
+    found = spreads_at_risk(design, cohort, setup.pilot.parameters, rough_orders(design), guessed)
+    blocks = setup.blocks | _hazard_blocks(design, cohort, found)
+    if any(_was_held_back(setup, block) for block in blocks.values()):
+        return piloted(design, cohort, blocks, structure, setup.pilot)
+    return replace(setup, blocks=blocks)
+
+
+def _hazard_blocks(design: Design, cohort: Cohort, spreads: Spreads) -> dict[str, Block]:
+    blocks = [hazard_block(design, k, cohort, own) for k, own in enumerate(spreads)]
+    return {block.name: block for block in blocks if block.free}
+
+
+def _blocks(design: Design, cohort: Cohort, spreads: Spreads) -> dict[str, Block]:
     blocks = [
         marker_block(design, marker, cohort, visits)
         for marker, visits in zip(design.markers, cohort.visits, strict=True)
     ]
-    for k, hazard in enumerate(design.hazards):
-        blocks += [hazard_block(design, hazard, cohort), baseline_block(design, k, cohort)]
+    blocks += _hazard_blocks(design, cohort, spreads).values()
+    blocks += [baseline_block(design, k, cohort) for k in range(len(design.hazards))]
     blocks += [block for marker in design.markers for block in family_blocks(design, marker)]
-    blocks += [masking_block(design, cohort)] if spec.masking else []
-    used = {block.name: block for block in blocks if block.free}
-    return piloted(design, cohort, used, effect_structure(design, cohort))
+    blocks += [masking_block(design, cohort)] if design.spec.masking else []
+    return {block.name: block for block in blocks}
+
+
+def _was_held_back(setup: Setup, block: Block) -> bool:
+    """Whether the pilot's prior on some coordinate was narrow enough, beside this one, to matter."""
+    pilot, used = setup.pilot, setup.blocks[block.name]
+    before, after = (np.array([stand_in(f)[1] for f in b.free], float) for b in (used, block))
+    change = before**-2 - after**-2
+    precision = pilot.information[block.name] + after**-2
+    shift = np.abs(pilot.free[block.name]) * change / np.sqrt(precision)
+    return bool(((shift > _MOST_SHIFT) | (change > precision)).any())
 
 
 def piloted(
-    design: Design, cohort: Cohort, blocks: dict[str, Block], structure: EffectStructure
+    design: Design,
+    cohort: Cohort,
+    blocks: dict[str, Block],
+    structure: EffectStructure,
+    earlier: Pilot | None = None,
 ) -> Setup:
     # The pilot runs each hazard from entry. Dividing by a coarsely integrated chance of reaching
     # entry would let its optimiser climb that integral's error without end.
-    units = whole(design, cohort)._replace(start=cohort.entry)
-    pilot = pilot_fit(Likelihood(design, cohort, units), list(blocks.values()), structure)
+    likelihood = Likelihood(design, cohort, from_entry(design, cohort))
+    pilot = pilot_fit(likelihood, list(blocks.values()), structure, earlier)
     return Setup(design, cohort, blocks, structure, pilot)

@@ -18,13 +18,26 @@ class Covariance(Component):
 
 
 class LKJ(Covariance):
-    """Half-normal SDs and an LKJ(``eta``) correlation. Priors: ``"sd"`` or ``"variance"``."""
+    """Half-normal SDs and an LKJ correlation. Priors: ``"sd"`` or ``"variance"``.
 
-    eta: float = 2.0
+    By default they are on standard effects, which do not depend on where time zero lies, and
+    ``eta`` is 2. With ``eta`` or a prior given, they are on the effects as reported.
+    """
+
+    eta: float | None = None
     prior_names = ("sd", "variance")
 
     def check(self) -> None:
-        require_positive("eta", self.eta)
+        if self.eta is not None:
+            require_positive("eta", self.eta)
+
+    @property
+    def concentration(self) -> float:
+        return 2.0 if self.eta is None else self.eta
+
+    @property
+    def is_standard(self) -> bool:
+        return self.eta is None and not self.priors
 
 
 class Diagonal(Covariance):
@@ -46,7 +59,7 @@ class InverseWishart(Covariance):
     """The conjugate prior of Pham et al. (2020), with a diagonal scale matrix.
 
     ``df`` defaults to the number of effects plus one. ``scale`` is that diagonal, as variances: one
-    number or one per effect. It defaults to (0.1 × each effect's natural unit)².
+    number or one per effect. By default it is (0.1 × natural unit)² for each standard effect.
     """
 
     df: float | None = None

@@ -9,9 +9,11 @@ from scipy import special
 from pmjoint.arguments import require_count
 from pmjoint.components.priors import Component, Prior, half_normal
 from pmjoint.data import label_key, label_of
+from pmjoint.data.outliers import winsorised
 from pmjoint.errors import SpecError
 
 MAX_LEVELS = 50
+_LEAST_SPREAD = {"log": 2.0, "logit": 3.0}
 Values = dict[str, np.ndarray]
 
 
@@ -29,6 +31,11 @@ def _stats() -> Any:
     return stats
 
 
+def _inverse_variance(spread: float) -> Prior:
+    """For a shape whose inverse is about a variance on the log scale: Normal's prior on sigma."""
+    return Prior("InverseGamma", alpha=0.5, beta=0.08 / spread**2)
+
+
 class Family(Component):
     """Base of the families. The curve, and so every association, is on the scale of ``link``."""
 
@@ -41,6 +48,10 @@ class Family(Component):
     def working(self, values: np.ndarray, trials: np.ndarray) -> np.ndarray:
         """The values roughly on the link's scale, which sets the default priors and first guesses."""
         return values
+
+    def spread(self, working: np.ndarray) -> float:
+        """How far curves may lie apart on the link's scale, which sets the default priors."""
+        return float(working.std())
 
     def extras(self, spread: float) -> dict[str, Extra]:
         return {}
@@ -99,6 +110,11 @@ class Normal(Family):
     def working(self, values: np.ndarray, trials: np.ndarray) -> np.ndarray:
         return np.clip(values, *self.limits())
 
+    def spread(self, working: np.ndarray) -> float:
+        # A normal variable's SD shrinks by about this much when so much of it is censored.
+        seen = max(float((self.censored(working) == 0).mean()), 0.01)
+        return float(working.std()) / seen**0.75
+
     def extras(self, spread: float) -> dict[str, Extra]:
         return {"sigma": Extra(half_normal(2.5 * spread), spread / 2)}
 
@@ -120,6 +136,9 @@ class StudentT(Family):
 
     prior_names = ("sigma", "variance", "nu")
 
+    def working(self, values: np.ndarray, trials: np.ndarray) -> np.ndarray:
+        return winsorised(values)
+
     def extras(self, spread: float) -> dict[str, Extra]:
         return Normal().extras(spread) | {"nu": Extra(Prior("Gamma", alpha=2, beta=0.1), 8.0)}
 
@@ -136,6 +155,10 @@ class _Counts(Family):
 
     def working(self, values: np.ndarray, trials: np.ndarray) -> np.ndarray:
         return np.log(values + 0.5)
+
+    def spread(self, working: np.ndarray) -> float:
+        # Values that are nearly all zero hardly vary, however far apart their curves lie.
+        return max(float(working.std()), _LEAST_SPREAD[self.link])
 
     def bracket(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return values - 1, values
@@ -175,7 +198,7 @@ class NegativeBinomial(_Counts):
     prior_names = ("shape",)
 
     def extras(self, spread: float) -> dict[str, Extra]:
-        return {"shape": Extra(Prior("InverseGamma", alpha=0.4, beta=0.3), 3.0)}
+        return {"shape": Extra(_inverse_variance(spread), 3.0)}
 
     def distribution(self, eta: np.ndarray, extras: Values, trials: np.ndarray) -> Any:
         shape = extras["shape"]
@@ -196,10 +219,7 @@ class Gamma(Family):
         return np.log(values)
 
     def extras(self, spread: float) -> dict[str, Extra]:
-        # 1/shape is about the variance on the log scale, so this is Normal's prior on sigma.
-        return {
-            "shape": Extra(Prior("InverseGamma", alpha=0.5, beta=0.08 / spread**2), 3 / spread**2)
-        }
+        return {"shape": Extra(_inverse_variance(spread), 3 / spread**2)}
 
     def distribution(self, eta: np.ndarray, extras: Values, trials: np.ndarray) -> Any:
         return _stats().gamma(extras["shape"], scale=np.exp(eta) / extras["shape"])
@@ -287,7 +307,7 @@ class Ordinal(_Counts):
         return 2 * (values - 1.5)
 
     def extras(self, spread: float) -> dict[str, Extra]:
-        return {"gaps": Extra(half_normal(5), 2.0, list(self.levels or ())[1:-1])}
+        return {"gaps": Extra(half_normal(2.5 * spread), 2.0, list(self.levels or ())[1:-1])}
 
     def distribution(self, eta: np.ndarray, extras: Values, trials: np.ndarray) -> _Ordered:
         cuts = np.cumsum(extras["gaps"], axis=-1)

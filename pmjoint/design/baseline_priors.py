@@ -10,6 +10,7 @@ from scipy import linalg
 from pmjoint.components.baselines import Piecewise
 from pmjoint.components.priors import Prior, key_name, normal, pick
 from pmjoint.data import some
+from pmjoint.data.outliers import winsorised
 from pmjoint.data.rank import rank_problems
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.hazards import HazardDesign
@@ -25,8 +26,8 @@ from pmjoint.design.priors import (
     smooth_coordinates,
     smooth_free,
     smoothing_prior,
-    spreads,
 )
+from pmjoint.design.spreads import spreads_over_time
 from pmjoint.errors import SpecError
 
 
@@ -35,15 +36,15 @@ def baseline_block(design: Design, cause: int, cohort: Cohort) -> Block:
     baseline = hazard.spec.baseline
     priors = {**baseline.priors, **hazard.spec.priors}
     share = cohort.possible[:, cause] / np.maximum(cohort.possible.sum(axis=1), 1)
-    crude = float(np.log(share.sum() / (cohort.exit - cohort.entry).sum()))
+    crude = float(np.log(share.sum() / winsorised(cohort.exit - cohort.entry).sum()))
     level = Free("level", only_prior(priors, "level", normal(crude, LEVEL_SD)), 1.0, crude)
     given = _given(hazard, priors)
     _refuse_unused(hazard, priors, given)
-    basis = baseline.dense_basis(cohort.exit[share > 0])
+    events, follow_up = winsorised(cohort.exit[share > 0]), over_follow_up(hazard, cohort)
     if _is_local(hazard):
-        free, mixing = _local(hazard, basis, level, priors, any(given))
+        free, mixing = _local(hazard, events, follow_up, level, priors, any(given))
     else:
-        free, mixing = _parametric(hazard, basis, level, given)
+        free, mixing = _parametric(hazard, events, follow_up, level, given)
     for j, item in enumerate(given):
         if item is not None:
             free[j] = replace(free[j], label=baseline.names()[j], prior=item[0], link=item[1])
@@ -101,8 +102,14 @@ def _given(hazard: HazardDesign, priors: Mapping[str, Any]) -> list[tuple[Prior,
 
 
 def _local(
-    hazard: HazardDesign, basis: np.ndarray, level: Free, priors: Any, independent: bool
+    hazard: HazardDesign,
+    events: np.ndarray,
+    follow_up: np.ndarray,
+    level: Free,
+    priors: Any,
+    independent: bool,
 ) -> tuple[list[Free], np.ndarray]:
+    basis = hazard.spec.baseline.dense_basis(events)
     size, penalty = basis.shape[1], hazard.spec.baseline.penalty()
     if independent:
         return [replace(level, label=name) for name in hazard.spec.baseline.names()], np.eye(size)
@@ -115,27 +122,34 @@ def _local(
         return [level, *pieces], directions
     directions, sds = smooth_coordinates(basis, penalty)
     scale = Scale(f"{hazard.slug}_smoothing", only_prior(priors, "smoothing", smoothing_prior(1)))
-    curves = hazard.spec.baseline.dense_basis(over_follow_up(hazard)) @ directions
+    curves = hazard.spec.baseline.dense_basis(follow_up) @ directions
     return smooth_free("", level, curves, sds, scale, 1.0), directions
 
 
 def _parametric(
-    hazard: HazardDesign, basis: np.ndarray, level: Free, given: list[Any]
+    hazard: HazardDesign, events: np.ndarray, follow_up: np.ndarray, level: Free, given: list[Any]
 ) -> tuple[list[Free], np.ndarray]:
     baseline = hazard.spec.baseline
     if baseline.penalty() is not None:
         raise SpecError(f"{type(baseline).__name__} has a penalty, so its rows must sum to one.")
-    terms = baseline.dense_basis(over_follow_up(hazard))[:, 1:]
-    if problems := rank_problems(terms, baseline.names()[1:]):
+
+    def terms(time: np.ndarray) -> np.ndarray:
+        return baseline.dense_basis(time)[:, 1:]
+
+    if problems := rank_problems(terms(follow_up), baseline.names()[1:]):
         raise SpecError(f"Over this follow-up, in {baseline!r}: {' '.join(problems)}")
     free, centring = [level], np.eye(baseline.size())
-    for name, link, spread in zip(
-        baseline.names()[1:], baseline.links()[1:], spreads(terms), strict=True
-    ):
-        shape = Free(name, Prior("Gamma", alpha=1.5, beta=0.5), 0.3, link=link)
-        free.append(shape if link == "shape" else Free(name, normal(0, WEAK / spread), 1 / spread))
+    spreads = spreads_over_time(terms, follow_up, events)
+    for name, link, spread in zip(baseline.names()[1:], baseline.links()[1:], spreads, strict=True):
+        if link == "shape":
+            # The shape multiplies log t, which hardly varies when time zero is far away.
+            spread = min(float(spread), 1.0)
+            prior = Prior("Gamma", alpha=1.5, beta=0.5 * spread)
+            free.append(Free(name, prior, 0.3 / spread, link=link))
+        else:
+            free.append(Free(name, normal(0, WEAK / spread), 1 / spread))
     if given[0] is None:
-        centring[0] = basis.mean(axis=0)
+        centring[0] = baseline.dense_basis(events).mean(axis=0)
     return free, np.linalg.inv(centring)
 
 

@@ -23,18 +23,23 @@ from pmjoint.design.priors import (
     smooth_coordinates,
     smooth_free,
     smoothing_prior,
-    spreads,
     with_given,
 )
+from pmjoint.design.spreads import covariate_spreads, event_times, spreads
 from pmjoint.errors import SpecError
 
 
-def hazard_block(design: Design, hazard: HazardDesign, cohort: Cohort) -> Block:
-    """The covariates' coefficients, then the associations."""
-    matrix, n_coef = cohort.distinct_rows(hazard.formula)[1], len(hazard.labels)
+def hazard_block(design: Design, cause: int, cohort: Cohort, feature_spreads: np.ndarray) -> Block:
+    """The covariates' coefficients, then the associations.
+
+    ``feature_spreads`` has the spread of each ``Association``'s feature, in order.
+    """
+    hazard, remaining = design.hazards[cause], iter(feature_spreads)
+    n_coef, overall = len(hazard.labels), spreads(cohort.distinct_rows(hazard.formula)[1])
+    at_risk = covariate_spreads(hazard, event_times(cause, cohort), cohort)
     free = [
-        Free(label, normal(0, WEAK / spread), 1 / spread)
-        for label, spread in zip(hazard.labels, spreads(matrix), strict=True)
+        Free(label, normal(0, WEAK / at_risk[j]), 1 / overall[j])
+        for j, label in enumerate(hazard.labels)
     ]
     given = pick(hazard.spec.priors, "coef", hazard.labels)
     given += pick(hazard.spec.priors, "association", hazard.association_labels)
@@ -46,12 +51,12 @@ def hazard_block(design: Design, hazard: HazardDesign, cohort: Cohort) -> Block:
         for j, prior in zip(at, pick(link.link.priors, "coef", link.labels), strict=True):
             key = f"association[{hazard.association_labels[j - n_coef]}]"
             given[j] = hazard.spec.priors.get(key, prior or given[j])
-        visits = cohort.visits[list(hazard.markers).index(link.marker.spec.name)]
-        units = column_units(link.marker, visits)
         if not isinstance(link.link, Association):
-            free += _shared_free(link, units, [given[j] for j in at])
+            visits = cohort.visits[list(hazard.markers).index(link.marker.spec.name)]
+            free += _shared_free(link, column_units(link.marker, visits), [given[j] for j in at])
             continue
-        own, centring[np.ix_(at, at)] = _curve_free(hazard, link, units, cohort, given[at[0]])
+        unit = 1 / float(next(remaining))
+        own, centring[np.ix_(at, at)] = _curve_free(hazard, link, unit, cohort, given[at[0]])
         free += own
         # A varying coefficient's prior is on its average, which is the first coordinate.
         for j, label in zip(at[: link.link.n_knots()], link.labels, strict=False):
@@ -90,13 +95,9 @@ def _shared_free(link: LinkDesign, units: np.ndarray, given: list[Any]) -> list[
 
 
 def _curve_free(
-    hazard: HazardDesign, link: LinkDesign, units: np.ndarray, cohort: Cohort, given: Any
+    hazard: HazardDesign, link: LinkDesign, unit: float, cohort: Cohort, given: Any
 ) -> tuple[list[Free], np.ndarray]:
     association: Any = link.link
-    times = np.quantile(cohort.exit, np.linspace(0.02, 0.98, 49))
-    weights = association.lagged_features(link.marker.curve, times) * units
-    # The largest term sets the scale; the smallest would make the prior needlessly vague.
-    unit = 1 / np.sqrt((weights[:, : link.marker.n_plain] ** 2).mean(axis=0)).max()
     main = Free(association.label(), normal(0, WEAK * unit), unit)
     free, centring = [main], np.eye(len(link.labels))
     if association.varying:
@@ -107,11 +108,11 @@ def _curve_free(
         scale = Scale(f"{hazard.slug}_association_{link.terms[0]}_smoothing", prior)
         main = replace(main, label=f"{main.label} on average")
         main = replace(main, prior=given) if isinstance(given, Prior) else main
-        curves = hazard.varying_basis(association, over_follow_up(hazard)) @ directions
+        curves = hazard.varying_basis(association, over_follow_up(hazard, cohort)) @ directions
         free = smooth_free(f"{association.label()} ", main, curves, sds, scale, unit)
         centring[:size, :size] = np.linalg.inv(directions)
     by = cohort.covariates[str(association.by)]
-    centring[0, len(free) :] = by.mean(axis=0)
+    centring[0, len(free) :] = hazard.means[str(association.by)]
     for label, spread in zip(link.labels[len(free) :], spreads(by), strict=True):
         free.append(Free(label, normal(0, WEAK * unit / spread), unit / spread))
     return free, centring

@@ -11,6 +11,7 @@ from pmjoint.components.associations import Association
 from pmjoint.components.baselines import Piecewise
 from pmjoint.components.families import Ordinal
 from pmjoint.data import Coding, Histories, JointData, changes, label_of, some
+from pmjoint.data.outliers import winsorised
 from pmjoint.data.rank import rank_problems
 from pmjoint.design.cohort import Cohort, Visits
 from pmjoint.design.markers import MarkerDesign, trials_formula
@@ -104,8 +105,11 @@ def learn(spec: JointSpec, data: JointData) -> tuple[Design, Cohort]:
     working = [marker.working(cohort, visits) for marker, visits, _ in curves.values()]
     design = replace(
         design,
-        means={text: matrix.mean(axis=0) for text, matrix in cohort.covariates.items()},
-        centres=tuple((float(y.mean()), float(y.std())) for y in working),
+        means={text: winsorised(rows).mean(axis=0) for text, rows in cohort.covariates.items()},
+        centres=tuple(
+            (float(y.mean()), marker.family.spread(y))
+            for marker, y in zip(markers, working, strict=True)
+        ),
         references=tuple(tuple(map(reference, hazard.links)) for hazard in hazards),
     )
     for k, (given, hazard) in enumerate(zip(spec.hazards, design.hazards, strict=True)):

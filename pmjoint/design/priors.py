@@ -12,9 +12,11 @@ import numpy as np
 from scipy import linalg
 
 from pmjoint.components.priors import Prior, Shrinkage, normal, pick
-from pmjoint.design.cohort import Visits
+from pmjoint.data.outliers import fences, winsorised
+from pmjoint.design.cohort import Cohort, Visits
 from pmjoint.design.hazards import HazardDesign
 from pmjoint.design.markers import MarkerDesign
+from pmjoint.design.spreads import residual_sizes
 from pmjoint.errors import SpecError
 
 WEAK = 2.5  # default prior SD of a standardised coefficient
@@ -59,19 +61,11 @@ class Block:
     fixed: Any = 0.0
 
 
-def spreads(matrix: np.ndarray) -> np.ndarray:
-    """The SD of each column given the others, which keeps priors weak on collinear powers."""
-    scale = matrix.std(axis=0)
-    standard = (matrix - matrix.mean(axis=0)) / scale
-    return scale / np.sqrt(np.diag(np.linalg.inv(standard.T @ standard / len(matrix))))
-
-
 def column_units(marker: MarkerDesign, visits: Visits) -> np.ndarray:
     """The size of a change in each column of the state that moves the curve by about sd(y)."""
-    basis = marker.curve.value(visits.time)
+    basis = marker.curve.value(winsorised(visits.time))
     size = np.sqrt((basis**2).mean(axis=0))
-    plain = basis[:, : marker.n_plain] / size[: marker.n_plain]
-    size[: marker.n_plain] /= np.sqrt(np.diag(np.linalg.inv(plain.T @ plain / len(plain))))
+    size[: marker.n_plain] = residual_sizes(basis[:, : marker.n_plain])
     size[marker.n_plain :] = np.sqrt((size[marker.n_plain :] ** 2).sum())
     if not size.all():
         raise SpecError(f"Every knot of the marker {marker.spec.name!r} is after its last visit.")
@@ -153,5 +147,7 @@ def smooth_free(
     return [level, *trends, *(Free(f"{label}wiggles", scale, sd / total) for sd in sds[rough])]
 
 
-def over_follow_up(hazard: HazardDesign) -> np.ndarray:
-    return np.linspace(*hazard.span, 101)[1:]
+def over_follow_up(hazard: HazardDesign, cohort: Cohort) -> np.ndarray:
+    """Even times across the follow-up, short of any outlying entry or exit."""
+    start, end = np.clip(hazard.span, *fences(np.r_[cohort.entry, cohort.exit]))
+    return np.linspace(start, end, 101)[1:]

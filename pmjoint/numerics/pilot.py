@@ -1,6 +1,7 @@
 """A quick approximate fit. It supplies starting values and sites, and tests the quadrature.
 
-Nothing in the posterior depends on it: it only chooses coordinates and nodes.
+It chooses coordinates and nodes. The posterior depends on it only through the width of the
+associations' default priors.
 """
 
 from dataclasses import dataclass
@@ -11,15 +12,16 @@ from scipy import linalg
 
 from pmjoint.components.priors import Prior
 from pmjoint.design.effects import EffectStructure
+from pmjoint.design.model import Design
 from pmjoint.design.priors import WEAK, Block, Free, Scale
-from pmjoint.design.variables import cholesky_factor
 from pmjoint.errors import FitError
 from pmjoint.numerics.likelihood import Likelihood, gradient
-from pmjoint.numerics.optimise import climb, covariance_root
+from pmjoint.numerics.optimise import climb, covariance_root, is_settled
 from pmjoint.numerics.program import Program
 from pmjoint.numerics.translate import BARE
 
 _ORDER = 4
+_MOST_TURNS = 6
 
 
 class Pilot(NamedTuple):
@@ -33,9 +35,11 @@ class Pilot(NamedTuple):
     points: np.ndarray
     root: np.ndarray
     """(parameter, direction): a square root of the posterior covariance."""
+    coordinates: tuple[np.ndarray, np.ndarray]
+    """The optimiser's own point and root, for another pilot to start from."""
 
 
-def _gaussian(free: Free) -> tuple[float, float]:
+def stand_in(free: Free) -> tuple[float, float]:
     """A normal stand-in for a coordinate's prior."""
     prior = free.prior
     if isinstance(prior, Scale):
@@ -46,9 +50,16 @@ def _gaussian(free: Free) -> tuple[float, float]:
     return free.start, (WEAK if free.link == "shape" else 4 * WEAK) * free.unit
 
 
+def rough_orders(design: Design) -> tuple[int, ...]:
+    return tuple(1 if hazard.is_stepped else _ORDER for hazard in design.hazards)
+
+
 @dataclass
 class _Coordinates:
-    """The blocks' free coordinates, then the entries of the precision's factor."""
+    """The blocks' free coordinates, then the entries of V, where Γ⁻¹ = V × the guess at Γ⁻¹.
+
+    V is lower triangular and starts as the identity, whatever the trajectory's basis.
+    """
 
     likelihood: Likelihood
     blocks: list[Block]
@@ -64,20 +75,18 @@ class _Coordinates:
         self.mixing = linalg.block_diag(
             *(block.mixing for block in self.blocks), ties, np.eye(len(rows))
         )
-        entries = design.slices["precision"].reshape(q, q)
+        self.entries = design.slices["precision"].reshape(q, q)
         self.positions = np.concatenate([
             *(block.positions for block in self.blocks),
-            entries.diagonal(), entries[rows, columns],
+            self.entries.diagonal(), self.entries[rows, columns],
         ])  # fmt: skip
-        self.diagonal = entries.diagonal()
+        self.guess = np.tril(np.linalg.inv(structure.guess))
         self.shapes = [j for j, free in enumerate(self.free) if free.link == "shape"]
-        logs = -np.log(structure.units / 2)[np.unique(structure.same_sd)]
-        lower = 1 / structure.units[columns]
-        means, sds = np.array([_gaussian(free) for free in self.free]).T
-        self.mean = np.r_[means, logs, 0 * lower]
-        self.sd = np.r_[sds, 1.5 + 0 * logs, 10 * lower]
-        self.start = np.r_[[free.start for free in self.free], self.mean[len(means) :]]
-        units = np.r_[[free.unit for free in self.free], 1 + 0 * logs, 2 * lower]
+        means, sds = np.array([stand_in(free) for free in self.free]).T
+        factor_sds = np.r_[np.full(ties.shape[1], 1.5), np.full(len(rows), 5.0)]
+        self.mean, self.sd = np.r_[means, 0 * factor_sds], np.r_[sds, factor_sds]
+        self.start = np.r_[[free.start for free in self.free], 0 * factor_sds]
+        units = np.r_[[free.unit for free in self.free], np.ones(len(factor_sds))]
         self.scale = np.minimum(units / np.sqrt(cohort.possible.any(axis=1).sum()), self.sd)
         self.star = [(j, f.effect, sds[j]) for j, f in enumerate(self.free) if f.effect is not None]
         self.restandardise(self.start)
@@ -86,37 +95,47 @@ class _Coordinates:
 
     def restandardise(self, point: np.ndarray) -> None:
         """The pilot works with α, so a prior on α* is rescaled as the effects' SDs are learnt."""
-        sds = np.linalg.norm(
-            cholesky_factor(self.likelihood.design, self.parameters(point)), axis=1
-        )
+        inverse_sds = np.linalg.norm(self.parameters(point)[self.entries], axis=0)
         for j, effect, sd in self.star:
-            self.mean[j], self.sd[j] = 0.0, max(sd, 1.0) / sds[effect]
+            self.mean[j], self.sd[j] = 0.0, max(sd, 1.0) * inverse_sds[effect]
 
     def parameters(self, point: np.ndarray) -> np.ndarray:
+        return self._expanded(point)[0]
+
+    def _expanded(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The parameters, and V's diagonal."""
         parameters = np.zeros(self.likelihood.design.n_parameters)
         parameters[self.positions] = self.mixing @ point
         for block in self.blocks:
             parameters[block.positions] += block.fixed
-        parameters[self.diagonal] = np.exp(np.clip(parameters[self.diagonal], -200, 200))
-        return parameters
+        diagonal = np.exp(np.clip(parameters[self.entries.diagonal()], -200, 200))
+        parameters[self.entries.diagonal()] = diagonal
+        parameters[self.entries] = parameters[self.entries] @ self.guess
+        return parameters, diagonal
 
     def density(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        parameters, standard = self.parameters(point), (point - self.mean) / self.sd
+        (parameters, diagonal), standard = self._expanded(point), (point - self.mean) / self.sd
         if (point[self.shapes] <= -1).any():  # a Weibull hazard that cannot be integrated
             return -np.inf, np.zeros(len(point))
         value, change, *_ = gradient(self.program, parameters)
         with np.errstate(all="ignore"):
-            change[self.diagonal] *= parameters[self.diagonal]
-            return value - standard @ standard / 2, change[
-                self.positions
-            ] @ self.mixing - standard / self.sd
+            change[self.entries] = change[self.entries] @ self.guess.T
+            change[self.entries.diagonal()] *= diagonal
+            slope = change[self.positions] @ self.mixing - standard / self.sd
+            return value - standard @ standard / 2, slope
 
 
-def pilot_fit(likelihood: Likelihood, blocks: list[Block], structure: EffectStructure) -> Pilot:
-    orders = tuple(1 if hazard.is_stepped else _ORDER for hazard in likelihood.design.hazards)
+def pilot_fit(
+    likelihood: Likelihood,
+    blocks: list[Block],
+    structure: EffectStructure,
+    earlier: Pilot | None = None,
+) -> Pilot:
+    """``earlier`` is a pilot of the same model under other priors, to go on from."""
+    orders = rough_orders(likelihood.design)
     bare = likelihood.program(likelihood.plan(orders, BARE))
     space = _Coordinates(likelihood, blocks, structure, bare)
-    point, root = space.start, np.diag(space.scale)
+    point, root = earlier.coordinates if earlier else (space.start, np.diag(space.scale))
     if not np.isfinite(space.density(point)[0]):
         raise FitError(
             "The likelihood cannot be computed at the first guess. Look for a custom basis that is "
@@ -124,17 +143,18 @@ def pilot_fit(likelihood: Likelihood, blocks: list[Block], structure: EffectStru
         )
     gaussian = all(marker.is_gaussian for marker in likelihood.design.markers)
     # Other families need their sites from the start, and new ones as the parameters move.
-    for turn in range(3 if gaussian else 8):
-        if turn or not gaussian:
+    first_turns = 0 if earlier else 1 if gaussian else 3
+    for turn in range(first_turns + _MOST_TURNS):
+        if turn or earlier or not gaussian:
             sites = likelihood.sites(bare, space.parameters(point))
             space.program = likelihood.program(likelihood.plan(orders, 0, sites))
-        if turn < 1 + 2 * (not gaussian):
+        if turn < first_turns:
             point = climb(space.density, point, root, 30 if gaussian else 12)
             continue
         space.restandardise(point)
-        root = covariance_root(space.density, point, root, 0.03)
+        guess, root = root, covariance_root(space.density, point, root)
         previous, point = point, climb(space.density, point, root, 60)
-        if np.abs(np.linalg.solve(root, point - previous)).max() < 3:
+        if np.abs(np.linalg.solve(root, point - previous)).max() < 3 and is_settled(guess, root):
             break
 
     inverse = np.linalg.inv(root)
@@ -158,4 +178,12 @@ def pilot_fit(likelihood: Likelihood, blocks: list[Block], structure: EffectStru
     )[0]
     outward *= min(1, 5 / max(np.linalg.norm(outward), 1))
     points = np.array([space.parameters(point + root @ z) for z in [noise, -noise, outward]])
-    return Pilot(centre, by_block(point), by_block(information), by_block(pull), points, spread)
+    return Pilot(
+        centre,
+        by_block(point),
+        by_block(information),
+        by_block(pull),
+        points,
+        spread,
+        (point, root),
+    )

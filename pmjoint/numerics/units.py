@@ -52,6 +52,11 @@ def whole(design: Design, cohort: Cohort) -> Units:
     return Units(np.arange(n), np.full(n, np.inf), *times, cohort.possible, np.ones(n))
 
 
+def from_entry(design: Design, cohort: Cohort) -> Units:
+    """Every subject's full record, with the hazards running only from entry."""
+    return whole(design, cohort)._replace(start=cohort.entry)
+
+
 def likelihood_units(design: Design, cohort: Cohort) -> Units:
     """``whole``, then under delayed entry each subject's divisor: the chance of reaching entry."""
     units = whole(design, cohort)

@@ -121,13 +121,8 @@ class Space:
             self._centre(density)
 
     def _centre(self, density: optimise.Density) -> None:
-        centre = self.start[: self.n_whitened]
-        for _ in range(4):
-            self.root = optimise.covariance_root(density, centre, self.root, 0.02)
-            previous, centre = centre, optimise.climb(density, centre, self.root, 50)
-            if np.abs(np.linalg.solve(self.root, centre - previous)).max() < 1:
-                break
-        self.start[: self.n_whitened] = centre
+        p = self.n_whitened
+        self.start[:p], self.root = optimise.find_mode(density, self.start[:p], self.root, 50)
 
     def _straighten(self, density: optimise.Density) -> bool:
         """Bend the scales and correlations that the data leave loose. Returns whether any were."""
