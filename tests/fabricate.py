@@ -12,7 +12,7 @@ from pmjoint.simulation.truth import given_parameters
 
 
 def design_of(model):
-    return Design.from_record(decode(model[RECORD].get_value())["design"])
+    return Design.from_record(decode(model[RECORD].data)["design"])
 
 
 def fit_at(spec, data, parameters, chains=1, draws=4):

@@ -7,6 +7,8 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
+from pytensor.graph.basic import Constant
+from pytensor.graph.traversal import ancestors
 from pytensor.raise_op import CheckAndRaise
 
 from pmjoint.arguments import choose
@@ -32,6 +34,8 @@ class Planned(NamedTuple):
 
     likelihood: Likelihood
     plan: Plan
+    may_switch: bool
+    """Whether the user left it to the sampler how to treat the effects."""
 
 
 def build_model(spec: JointSpec, data: JointData, effects: Method = "auto") -> pm.Model:
@@ -58,10 +62,17 @@ def add_setup(setup: Setup) -> Setup:
             "Build a joint model in a pm.Model with no name: a name renames its variables."
         )
     model.add_coord("subject", setup.ids.tolist())
-    pm.Data("pmjoint_position", np.arange(len(setup.ids)), dims="subject")
+    _add_constant("pmjoint_position", np.arange(len(setup.ids)), "subject")
     for name, array in cohort_arrays(setup.cohort).items():
-        pm.Data(name, array)
+        _add_constant(name, array)
     return setup
+
+
+def _add_constant(name: str, values: np.ndarray, dims: str | None = None) -> None:
+    """Data that ``pm.set_data`` refuses to swap, since the likelihood would not notice."""
+    pm.modelcontext(None).register_data_var(
+        pt.constant(values, name, dtype=values.dtype), dims=dims
+    )
 
 
 def add_likelihood(
@@ -86,7 +97,7 @@ def add_likelihood(
         likelihood, setup.pilot.parameters, setup.pilot.points, effects, root=setup.pilot.root
     )
     reals, integers = (pytensor.shared(array, borrow=True) for array in likelihood.program(plan))
-    reals.tag.planned = Planned(likelihood, plan)
+    reals.tag.planned = Planned(likelihood, plan, effects == "auto")
 
     whitened = datum(NONE)
     if method_of(plan) == "sampled" and design.n_effects:
@@ -98,22 +109,18 @@ def add_likelihood(
     if added and likelihood.units.count > len(cohort):
         offsets = offsets[likelihood.units.subject]
     outcome = cohort.possible @ 2 ** np.arange(len(design.hazards))
+    shapes = [",".join(f"d{j}_{k}" for k in range(v.ndim)) for j, v in enumerate(parameters.named)]
     pm.CustomDist(
         "survival", parameters.vector, whitened, offsets, reals, integers, datum(outcome, np.int32),
-        logp=_log_likelihood, random=_refuse_to_draw, dtype="int32",
-        signature="(p),(i,q),(u,k),(r),(s),(n)->(n)",
+        *parameters.named, logp=_log_likelihood, random=_refuse_to_draw, dtype="int32",
+        signature=f"(p),(i,q),(u,k),(r),(s),(n),({'),('.join(shapes)})->(n)",
         observed=pm.Data("outcome", outcome, dims="subject"), dims="subject",
     )  # fmt: skip
 
     sections = [*describe_spec(design.spec, priors=False).sections, *parameters.sections]
     record = {"design": design.to_record(), "effects": method_of(plan), "added_terms": added}
-    pm.Data(
-        RECORD,
-        encode(
-            record
-            | {"orders": plan.orders, "description": sections, "priors": parameters.stated_priors}
-        ),
-    )
+    record |= {"orders": plan.orders, "description": sections, "priors": parameters.stated_priors}
+    _add_constant(RECORD, encode(record))
     description = Description(sections)
     model.str_repr = lambda *args, **kwargs: repr(description)
     model._repr_html_ = description._repr_html_
@@ -123,6 +130,12 @@ def likelihood_input(model: pm.Model) -> Any:
     """The vector of parameters that the model's likelihood reads."""
     node = model["survival"].owner
     return node.op.dist_params(node)[0]
+
+
+def effects_input(model: pm.Model) -> Any:
+    """The whitened effects that the model's likelihood reads."""
+    node = model["survival"].owner
+    return node.op.dist_params(node)[1]
 
 
 def program_inputs(model: pm.Model) -> list[Any]:
@@ -153,8 +166,15 @@ _unchanged = CheckAndRaise(
 
 
 def _log_likelihood(value: Any, *inputs: Any) -> Any:
-    *inputs, outcome = inputs  # type: ignore[assignment]
-    return _unchanged(JointLikelihood()(*inputs)[0], pt.all(pt.eq(value, outcome)))
+    """The named parameters come last, only so that it can tell when one was replaced."""
+    used, outcome, named = inputs[:5], inputs[5], inputs[6:]
+    sources = {v for v in ancestors([used[0]]) if not isinstance(v, Constant)}
+    if any(sources.isdisjoint(ancestors([variable])) for variable in named):
+        raise FitError(
+            "A named parameter was replaced, as by pm.do, and the likelihood does not read its name. "
+            "To hold a parameter at a value, give it a narrow prior."
+        )
+    return _unchanged(JointLikelihood()(*used)[0], pt.all(pt.eq(value, outcome)))
 
 
 def _refuse_to_draw(*args: Any, **kwargs: Any) -> None:

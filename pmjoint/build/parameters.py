@@ -18,9 +18,11 @@ from pmjoint.design.variables import reported, variable_labels
 
 
 class Parameters(NamedTuple):
-    """What ``add_parameters`` returns: the likelihood's vector, and the priors for the record."""
+    """What ``add_parameters`` returns: the likelihood's vector, the variables that report it,
+    and the priors for the record."""
 
     vector: Any
+    named: list[Any]
     sections: list[tuple[str, Lines]]
     stated_priors: list[list[Any]]
 
@@ -74,11 +76,13 @@ def add_parameters(setup: Setup) -> Parameters:
         )
     vector = product(datum(matrix), joined([], sources)[:, None]).squeeze(1)
 
+    model = pm.modelcontext(None)
+    n_earlier = len(model.deterministics)
     _name_variables(setup, vector, factor)
     for request in requests.values():
         for name, handle in request.scales.items():
             pm.Deterministic(name, pool.values[int(pool.at(handle))])
-    return Parameters(vector, sections, pool.stated_priors())
+    return Parameters(vector, model.deterministics[n_earlier:], sections, pool.stated_priors())
 
 
 def _coordinates(pool: Pool, block: Block, request: Requested) -> np.ndarray:

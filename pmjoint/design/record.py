@@ -1,6 +1,6 @@
 """How a model, and so every fit of it, describes itself: a JSON record and the cohort's arrays.
 
-They are ``pm.Data``, which survive ``model.copy()``, ``pm.sample`` and netCDF. Nothing is pickled.
+They are the model's data, which survive ``model.copy()``, ``pm.sample`` and netCDF. Nothing is pickled.
 """
 
 import json

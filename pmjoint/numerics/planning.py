@@ -55,15 +55,20 @@ def make_plan(
         return likelihood.levels(sited, points, tolerance)[0]
 
     def cost(plan: Plan) -> float:
-        return _INTEGRATED_STEPS * (work(likelihood.program(plan)) + _OVERHEAD)
+        return _INTEGRATED_STEPS * gradient_cycles(likelihood.program(plan), 0)
 
     program = likelihood.program(sampled)
     steps = _SAMPLED_STEPS * _coupling(likelihood, program, centre, root) ** 1.5
-    sampled_cost = steps * (work(program) + _OVERHEAD + 25 * n * q)
+    sampled_cost = steps * gradient_cycles(program, n * q)
     if cost(likelihood.plan(sited.orders, FAINT)) > sampled_cost:
         return sampled
     integrated, errors = likelihood.levels(sited, points, tolerance)
     return integrated if errors.mean() <= tolerance and cost(integrated) < sampled_cost else sampled
+
+
+def gradient_cycles(program: Program, n_sampled: int) -> float:
+    """Roughly what one step of NUTS costs, with that many sampled effects."""
+    return work(program) + _OVERHEAD + 25 * n_sampled
 
 
 def _coupling(likelihood: Likelihood, program: Program, centre: np.ndarray, root: Any) -> float:

@@ -100,15 +100,14 @@ def _newton_step(
 
 
 @helper
-def _write_site(effect_of: Array, columns: Array, vector: Array, matrix: Array) -> None:
+def _write_site(columns: Array, vector: Array, matrix: Array) -> None:
     """Factor the expansion over ``columns`` into ``_OUT``: the rows of L, then L⁻¹ times the slope."""
     size, system = len(columns), matrix[_SYSTEM]
     for a in range(size):
         for b in range(size):
             system[a, b] = matrix[_CURVATURE, columns[a], columns[b]]
-        effect = effect_of[columns[a]]
         # A faint ridge, since hazards that are constant in time bend in fewer directions.
-        system[a, a] += 1e-6 * (system[a, a] + matrix[_PRECISION, effect, effect])
+        system[a, a] += 1e-12 * system[a, a] + 1e-200
         vector[_PULL, a] = vector[_SLOPE, columns[a]]
         for b in range(size):
             vector[_PULL, a] += system[a, b] * vector[_STATE, columns[b]]
@@ -155,7 +154,7 @@ def _run(
             if distance < 1e-10 or iteration == _MAX_ITERATIONS:
                 break
             distance = _newton_step(tables, block, slot, q, vector, matrix)
-        _write_site(effect_of, columns, vector, matrix)
+        _write_site(columns, vector, matrix)
         bk.scatter(vectors[_OUT], zero, tables.units, block, np.int64(row[pg.SIZE]), out)
     keep((slots, vectors, matrices))
 

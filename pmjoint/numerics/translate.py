@@ -36,10 +36,13 @@ class Plan(NamedTuple):
 
 
 def site_columns(design: Design) -> np.ndarray:
-    """The state columns through which the random effects reach any term."""
+    """The state columns that any term reads, or none if no random effect is among them.
+
+    Columns with no effect count too, so that a site follows a subject's curve when its mean moves.
+    """
     measured = [marker.state for marker in design.markers if not marker.is_gaussian]
     columns = np.unique(np.concatenate([*measured, *(hazard.columns for hazard in design.hazards)]))
-    return columns[design.effect_of[columns] < design.n_effects]
+    return columns if (design.effect_of[columns] < design.n_effects).any() else columns[:0]
 
 
 def translate(

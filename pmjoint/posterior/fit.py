@@ -137,5 +137,5 @@ class Fit:
 def describe(fit: pm.Model | xr.DataTree) -> Description:
     """The equations of a model or fit, and every prior with the numbers that the data gave it."""
     is_model = isinstance(fit, pm.Model) and RECORD in fit.named_vars
-    record = decode(fit[RECORD].get_value()) if is_model else Fit(fit).record
+    record = decode(fit[RECORD].data) if is_model else Fit(fit).record
     return Description(record["description"])

@@ -16,6 +16,8 @@ from pmjoint.posterior.scores import GROUPS, add_log_likelihood
 from pmjoint.posterior.summary import labelled_draws
 
 _THRESHOLD = 0.05
+ADDED_PRIORS, ADDED_LIKELIHOODS = "log_prior_added", "log_likelihood_added"
+"""The groups in which ``sample`` keeps the log densities of what the user added to a model."""
 
 
 def log_priors(fit: Fit) -> xr.Dataset:
@@ -36,7 +38,14 @@ def log_priors(fit: Fit) -> xr.Dataset:
         ):
             totals[group] = totals.get(group, 0) + logp
     coords = fit.coords(np.arange(fit.shape[1]))
-    return xr.Dataset({name: (list(coords), values) for name, values in totals.items()}, coords)
+    ours = xr.Dataset({name: (list(coords), values) for name, values in totals.items()}, coords)
+    return _with_added(ours, fit, ADDED_PRIORS)
+
+
+def _with_added(densities: xr.Dataset, fit: Fit, group: str) -> xr.Dataset:
+    if group not in fit.idata.children:
+        return densities
+    return densities.merge(fit.idata[group].to_dataset(), join="left")
 
 
 def power_scaling(idata: xr.DataTree, priors: list[str] | None = None) -> pd.DataFrame:
@@ -44,7 +53,8 @@ def power_scaling(idata: xr.DataTree, priors: list[str] | None = None) -> pd.Dat
 
     ``prior`` and ``likelihood`` are ArviZ's ``psense`` values. Above 0.05 in both, prior and data
     conflict; in the prior alone, the data say little. ``priors`` limits the scaling to some
-    variables' priors, such as ``["death_association"]``.
+    variables' priors, such as ``["death_association"]``. In a fit made by ``sample``, your own
+    variables and each ``pm.Potential`` count as priors, and your own observed variables as data.
     """
     fit = Fit(idata)
     log_prior = log_priors(fit)
@@ -52,7 +62,7 @@ def power_scaling(idata: xr.DataTree, priors: list[str] | None = None) -> pd.Dat
         choose("variable with a prior", name, list(log_prior))
     if GROUPS["joint"] not in idata.children:
         idata = add_log_likelihood(idata, "joint", draws=2_000)
-    total = idata[GROUPS["joint"]].to_dataset().sum("subject")
+    total = _with_added(idata[GROUPS["joint"]].to_dataset().sum("subject"), fit, ADDED_LIKELIHOODS)
     draws = labelled_draws(fit)
     values = xr.DataArray(
         list(draws.values()),

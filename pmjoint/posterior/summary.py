@@ -59,14 +59,12 @@ def _diagnostics(values: np.ndarray) -> dict[str, np.ndarray]:
         }
 
 
-def convergence(idata: xr.DataTree) -> pd.DataFrame:
-    """Bulk ESS and R-hat of every population parameter that is not a constant."""
-    draws = {
-        name: d
-        for name, d in labelled_draws(Fit(idata)).items()
-        if np.ptp(d) > 0 or "_coef" in name
-    }
-    return pd.DataFrame(_diagnostics(np.array(list(draws.values()))), index=list(draws))
+def convergence(draws: dict[str, np.ndarray]) -> pd.DataFrame:
+    """R-hat, and the ESS of the bulk and of the 5% and 95% quantiles."""
+    values = np.array(list(draws.values()))
+    with np.errstate(invalid="ignore", divide="ignore"):
+        tail = array_stats.ess(values, method="tail", prob=(0.05, 0.95))
+    return pd.DataFrame(_diagnostics(values) | {"ess_tail": tail}, index=list(draws))
 
 
 def estimates(draws: dict[str, np.ndarray], prob: float) -> pd.DataFrame:

@@ -1,26 +1,26 @@
-"""Sample quickly first, and more carefully only if the checks say so."""
+"""Sample quickly first, and in other ways only if the checks say so."""
 
-from typing import Any, NamedTuple
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pmjoint.build.model import Planned, program_inputs
-from pmjoint.numerics.planning import MAX_BIAS, make_plan, method_of, quadrature_bias
-from pmjoint.numerics.program import Program
-from pmjoint.posterior.fit import Fit
-from pmjoint.sampling.bend import free_rates
-from pmjoint.sampling.checks import MAX_RHAT, MIN_ESS, diagnose
-from pmjoint.sampling.density import compile_density, compile_jax_density
-from pmjoint.sampling.memory import refuse_too_large
-from pmjoint.sampling.nuts import assemble, run_nuts
-from pmjoint.sampling.space import Space
+from pmjoint.numerics.planning import MAX_BIAS, MAX_INTEGRATED_EFFECTS, Method
+from pmjoint.sampling.checks import MAX_RHAT, MIN_ESS, note_interrupt
+from pmjoint.sampling.nuts import OutOfTime
+from pmjoint.sampling.runner import Request, Runner
 
-_CHECKED_DRAWS = 12
 _MOST_REPLANS = 2
-_MOST_DRAWS = 2_000  # in a chain, unless the user asks for more
+_MOST_DRAWS = 4_000  # in a chain, unless the user asks for more
 _MANY_EVENTS = 1_000
+# All later runs together may take about a minute on two cores, or for a large model this many
+# times the gradients of a first run that goes well.
+_RETRY_CYCLES, _RETRY_GRADIENTS = 4e11, 200_000
+_RECORDED = ("effects", "divergences", "max_r_hat", "min_ess_bulk", "min_ess_tail", "problems")
 
 # The whitened posterior is nearly standard normal. nutpie can integrate that part exactly, which
 # allows long steps, and then a quarter turn around the mode already gives an independent draw.
@@ -43,118 +43,136 @@ _IF_DIVERGENT = {"bold": "steady", "quick": "steady", "steady": "careful", "plai
 _IF_SLOW = {"bold": "plain", "quick": "plain", "steady": "plain"}
 
 
-class Request(NamedTuple):
-    draws: int | None
-    tune: int | None
-    chains: int
-    cores: int
-    progressbar: bool
-    nuts: dict[str, Any]
-    log_likelihood: bool
-    backend: str
+@dataclass
+class _Attempts:
+    """``fits`` holds each finished run that a later one did not extend."""
 
+    runner: Runner
+    settings: str
+    fits: list[xr.DataTree] = field(default_factory=list)
+    runs: int = 0
+    replans: int = 0
+    has_switched: bool = False
+    most_cycles: float = np.inf
 
-class _Runner:
-    """Runs one model several times, keeping its compiled density, whitening and nodes."""
+    def run(self, extend: bool = False) -> None:
+        left = self.most_cycles - self.runner.cycles
+        fit = self.runner.run(_SETTINGS[self.settings], extend, left)
+        self.runs += 1
+        if extend and not fit["posterior"].attrs["partial"]:
+            self.fits.pop()
+        self.fits.append(fit)
 
-    def __init__(
-        self, model: pm.Model, request: Request, initvals: Any, rng: np.random.Generator
-    ) -> None:
-        self.model, self.request, self.rng, self.runs = model, request, rng, 0
-        density = (compile_jax_density if request.backend == "jax" else compile_density)(model)
-        self.buffers = [density.shared.index(variable) for variable in program_inputs(model)]
-        self.planned: Planned = program_inputs(model)[0].tag.planned
-        self.space = Space(model, density, initvals, free_rates(self.planned.likelihood.design))
-        self.last: Any = None
-        self.seconds = 0.0
-
-    def run(self, name: str, extend: bool = False) -> xr.DataTree:
-        """With ``extend``, double the last run's draws by an independent run of as many."""
-        request, space = self.request, self.space
-        given = {"draws": self.last[0].shape[1] if extend else request.draws, "tune": request.tune}
-        settings = (
-            _SETTINGS[name] | {k: value for k, value in given.items() if value} | request.nuts
+    def retry(self) -> bool:
+        """Try the likeliest remedy for the last run. Returns whether there was one."""
+        runner, fit = self.runner, self.fits[-1]
+        attrs, request = fit["posterior"].attrs, runner.request
+        if not attrs["quadrature_bias"] <= MAX_BIAS:
+            if self.replans and runner.method == "integrated" and self._can_switch():
+                return self._switch()
+            if self.replans < _MOST_REPLANS:
+                self.replans += 1
+                runner.replan(fit, runner.method, 10.0**self.replans)
+                self.run()
+                return True
+        is_slow = _mixing(attrs) < 1 and not request.draws
+        if is_slow and not attrs["divergences"] and _more_would_do(fit):
+            self.run(extend=True)
+            return True
+        remedies = _IF_DIVERGENT if attrs["divergences"] else _IF_SLOW if is_slow else {}
+        if request.nuts or not remedies:
+            return False
+        # Sampled effects are what usually slows chains, and rough nodes may make them diverge.
+        is_to_blame = (
+            is_slow if runner.method == "sampled" else self.settings in ("steady", "plain")
         )
-        draws = settings["draws"] * (1 + extend)
-        refuse_too_large(
-            self.model,
-            space.n_kept,
-            request.chains,
-            draws,
-            settings["tune"],
-            request.log_likelihood,
-        )
-        if self.last is None:
-            space.whiten()
-        z, stats, seconds = run_nuts(
-            space, chains=request.chains, cores=request.cores, progress_bar=request.progressbar,
-            seed=int(self.rng.integers(2**31)), **settings,
-        )  # fmt: skip
-        self.runs, self.seconds = self.runs + 1, self.seconds + seconds
-        if extend and z.shape == self.last[0].shape:
-            # Split R-hat then compares the two runs as well.
-            z = np.concatenate([self.last[0], z], axis=1)
-            stats = xr.concat([self.last[1], stats], "draw").assign_coords(
-                draw=np.arange(z.shape[1])
-            )
-        self.last = z, stats
-        idata = assemble(self.model, space, z, stats, self.seconds)
-        fit, (likelihood, plan) = Fit(idata), self.planned
-        self.planned = Planned(likelihood._replace(offsets=fit.typical_offsets), plan)
-        program = Program(*(space.data[j] for j in self.buffers))
-        bias = quadrature_bias(*self.planned, program, fit.spread(_CHECKED_DRAWS))
-        idata["posterior"].attrs.update(
-            quadrature_bias=bias, time_orders=list(plan.orders), runs=self.runs
-        )
-        diagnose(idata, partial=fit.n_draws < request.chains * draws)
-        return idata
+        if (is_to_blame or self.settings not in remedies) and self._can_switch():
+            return self._switch()
+        if self.settings not in remedies:
+            return False
+        self.settings = remedies[self.settings]
+        runner.learn_from_last_run()
+        self.run()
+        return True
 
-    def replan(self, idata: xr.DataTree, strict: float) -> None:
-        """The posterior reaches further than the pilot fit did: choose nodes from its draws."""
-        fit, (likelihood, plan) = Fit(idata), self.planned
-        plan = make_plan(
-            likelihood, fit.centre, fit.spread(_CHECKED_DRAWS), method_of(plan), strict
-        )
-        self.planned, self.last = Planned(likelihood, plan), None
-        for j, buffer in zip(self.buffers, likelihood.program(plan), strict=True):
-            self.space.data[j] = buffer
+    def _can_switch(self) -> bool:
+        planned, is_numba = self.runner.planned, self.runner.request.backend == "numba"
+        can_integrate = 0 < planned.likelihood.design.n_effects <= MAX_INTEGRATED_EFFECTS
+        return planned.may_switch and is_numba and can_integrate and not self.has_switched
 
-    def first_settings(self) -> str:
-        # The user's own variables are not whitened, and their own options may not suit long steps.
-        if self.space.n_whitened < self.space.n_kept or set(self.request.nuts) - {"target_accept"}:
-            return "plain"
-        # With many events the posterior has no steep walls, and longer steps are safe.
-        events = self.planned.likelihood.cohort.possible.any(axis=1).sum()
-        return "bold" if events >= _MANY_EVENTS else "quick"
+    def _switch(self) -> bool:
+        other: Method = "integrated" if self.runner.method == "sampled" else "sampled"
+        self.runner.replan(self.fits[-1], other, 1.0)
+        self.has_switched = True
+        if self.settings != "plain" or other == "sampled":
+            self.settings = "steady" if other == "integrated" else "plain"
+        self.run()
+        return True
+
+    def best(self) -> xr.DataTree:
+        """The soundest run, with a record of the others."""
+        chosen = max(self.fits, key=_soundness)
+        others = [fit["posterior"].attrs for fit in self.fits if fit is not chosen]
+        discarded = [{name: np.asarray(run[name]).item() for name in _RECORDED} for run in others]
+        chosen["posterior"].attrs.update(runs=self.runs, discarded=json.dumps(discarded))
+        return chosen
 
 
 def sample_until_sound(
     model: pm.Model, request: Request, initvals: Any, rng: np.random.Generator
 ) -> xr.DataTree:
-    runner = _Runner(model, request, initvals, rng)
-    name, replans = runner.first_settings(), 0
-    idata = runner.run(name)
-    while (attrs := idata["posterior"].attrs)["problems"] and not attrs["partial"]:
-        if not attrs["quadrature_bias"] <= MAX_BIAS and replans < _MOST_REPLANS:
-            replans += 1
-            runner.replan(idata, 10.0**replans)
-            idata = runner.run(name)
-            continue
-        unmixed = attrs["max_r_hat"] > MAX_RHAT or not attrs["min_ess_bulk"] >= MIN_ESS
-        slow = unmixed and not (attrs["divergences"] or request.draws)
-        if slow and _more_would_do(idata):
-            idata = runner.run(name, extend=True)
-            continue
-        remedies = _IF_DIVERGENT if attrs["divergences"] else _IF_SLOW if slow else {}
-        if request.nuts or name not in remedies:
-            break
-        name = remedies[name]
-        idata = runner.run(name)
-    return idata
+    runner = Runner(model, request, initvals, rng)
+    attempts = _Attempts(runner, _first_settings(runner))
+    attempts.run()
+    allowed = max(_RETRY_CYCLES, _RETRY_GRADIENTS * runner.gradient_cycles)
+    attempts.most_cycles = runner.cycles + allowed
+    try:
+        while (attrs := attempts.fits[-1]["posterior"].attrs)["problems"]:
+            if attrs["partial"]:
+                raise KeyboardInterrupt
+            if not attempts.retry():
+                break
+    except OutOfTime:
+        pass
+    except KeyboardInterrupt:
+        return note_interrupt(attempts.best())
+    return attempts.best()
 
 
-def _more_would_do(idata: xr.DataTree) -> bool:
+def _first_settings(runner: Runner) -> str:
+    # The user's own variables are not whitened, and their own options may not suit long steps.
+    space, options = runner.space, runner.request.nuts
+    if (
+        space.n_whitened < space.n_kept
+        or set(options) - {"target_accept"}
+        or space.given is not None
+    ):
+        return "plain"
+    # With many events the posterior has no steep walls, and longer steps are safe.
+    events = runner.planned.likelihood.cohort.possible.any(axis=1).sum()
+    return "bold" if events >= _MANY_EVENTS else "quick"
+
+
+def _mixing(attrs: Mapping[Any, Any]) -> float:
+    """At least 1 if the chains have mixed well enough, and near 0 if they have not at all."""
+    ess = np.min([attrs["min_ess_bulk"], attrs["min_ess_tail"]]) / MIN_ESS
+    agreement = (MAX_RHAT - 1) / (attrs["max_r_hat"] - 1) if attrs["max_r_hat"] > MAX_RHAT else 1
+    return float(np.nan_to_num(np.min([ess, agreement])))
+
+
+def _soundness(fit: xr.DataTree) -> tuple[bool, bool, bool, float, int]:
+    attrs = fit["posterior"].attrs
+    is_accurate = bool(attrs["quadrature_bias"] <= MAX_BIAS)
+    return (
+        not attrs["partial"],
+        not attrs["problems"],
+        is_accurate,
+        _mixing(attrs),
+        -attrs["divergences"],
+    )
+
+
+def _more_would_do(fit: xr.DataTree) -> bool:
     """Whether the chains should pass before they reach ``_MOST_DRAWS``, as they are going."""
-    attrs, growth = idata["posterior"].attrs, _MOST_DRAWS / idata["posterior"].sizes["draw"]
-    promising = attrs["min_ess_bulk"] * growth >= MIN_ESS
-    return growth >= 2 and promising and not attrs["max_r_hat"] - 1 > 1.5 * growth * (MAX_RHAT - 1)
+    growth = _MOST_DRAWS / fit["posterior"].sizes["draw"]
+    return growth >= 2 and _mixing(fit["posterior"].attrs) * min(growth, 4) >= 1

@@ -94,7 +94,8 @@ def profile(
         for _ in range(_MOST_STEPS):
             previous, point = point, climb(density, point + step * heading, across, _CLIMBS)
             value, heading = density(point)[0], (point - previous) / step
-            if not np.isfinite(value):
+            # Far from the mode, coarse nodes can make the density seem to rise without end.
+            if not np.isfinite(value) or value > top + _CLOSED:
                 break
             table[point[index]] = value
             if value < top - _DEPTH:

@@ -4,16 +4,19 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmjoint.components.baselines import Piecewise
 from pmjoint.data import some
+from pmjoint.design.labels import labelled, original
 from pmjoint.numerics.planning import MAX_BIAS
 from pmjoint.posterior.fit import Fit
-from pmjoint.posterior.summary import convergence
+from pmjoint.posterior.summary import convergence, labelled_draws
 
 MAX_RHAT = 1.01
 MIN_ESS = 400
+_MOST_MASS_LEFT_OUT = 0.01
+_INTERRUPTED = "Sampling was interrupted, so this fit is partial."
 
 _ADVICE = {
-    "_baseline": "use fewer pieces, or smooth them with Piecewise(smooth=True)",
     "_association": "the marker may say too little about each subject: simplify the association",
     "effect_": "use fewer random effects (random=) or Diagonal()",
     "_coef": "look for nearly collinear covariates or levels with no events",
@@ -21,54 +24,95 @@ _ADVICE = {
 }
 
 
-def diagnose(idata: xr.DataTree, partial: bool) -> None:
+def diagnose(idata: xr.DataTree, users_variables: list[str], partial: bool) -> None:
     """Record the worst R-hat and ESS and the divergences in the posterior's attributes.
 
     ``problems`` there says what is wrong, and is empty if nothing is.
     """
-    table = convergence(idata)
+    fit, attrs = Fit(idata), idata["posterior"].attrs
+    table = convergence(_checked_draws(fit, users_variables))
     divergences = int(idata["sample_stats"]["diverging"].sum())
-    attrs = idata["posterior"].attrs
-    attrs.update(effects=Fit(idata).record["effects"], partial=int(partial))
+    attrs.setdefault("effects", fit.record["effects"])
     attrs.update(
+        partial=int(partial),
         max_r_hat=table["r_hat"].max(),
         min_ess_bulk=table["ess_bulk"].min(),
+        min_ess_tail=table["ess_tail"].min(),
         divergences=divergences,
     )
-    problems = []
-    if partial:
-        problems.append("Sampling was interrupted, so this fit is partial.")
+    problems = [_INTERRUPTED] if partial else []
     if idata["posterior"].sizes["chain"] < 2:
         problems.append("One chain cannot show whether the sampler has converged.")
-    apart = table["r_hat"][table["r_hat"] > MAX_RHAT].sort_values(ascending=False)
-    if len(apart):
-        problems.append(
-            f"The chains disagree about {some(apart.index)}: R-hat is up to {apart.max():.3f}, and "
-            f"should be at most {MAX_RHAT}."
-        )
-    few = table["ess_bulk"][~(table["ess_bulk"] >= MIN_ESS)].sort_values()
-    if len(few):
-        problems.append(
-            f"The draws of {some(few.index)} are worth as few as {np.nan_to_num(few.min()):.0f} "
-            f"independent ones, and intervals need {MIN_ESS}."
-        )
-    if len(apart) or len(few):
-        problems.append(f"Raise draws= and tune=.{_advice(pd.Index([*few.index, *apart.index]))}")
+    problems += _mixing_problems(fit, table)
     if divergences:
         problems.append(
             f"{divergences} transitions diverged, so part of the posterior may be missed. Try "
             "target_accept=0.99, then tighter priors or a simpler model."
         )
     if not (bias := attrs.get("quadrature_bias", 0)) <= MAX_BIAS:
+        remedy = (
+            'Build the model with effects="sampled", and check'
+            if attrs["effects"] != "sampled"
+            else "Check"
+        )
         problems.append(
             f"Quadrature error may move an estimate by up to {bias:.2g} posterior SDs, even with more "
-            'nodes. Build the model with effects="sampled", and check that custom components list '
-            "their breaks."
+            f"nodes. {remedy} that custom components list their breaks."
+        )
+    if attrs.get("mass_left_out", 0) > _MOST_MASS_LEFT_OUT:
+        problems.append(
+            "So few causes are known that they can swap roles in more ways than one fit can cover. "
+            "Merge some causes, or give priors that tell them apart."
         )
     attrs["problems"] = " ".join(problems)
 
 
-def _advice(labels: pd.Index) -> str:
-    name = labels[0].partition("[")[0]
+def note_interrupt(idata: xr.DataTree) -> xr.DataTree:
+    attrs = idata["posterior"].attrs
+    if not attrs["partial"]:
+        attrs.update(partial=1, problems=f"{_INTERRUPTED} {attrs['problems']}".strip())
+    return idata
+
+
+def _checked_draws(fit: Fit, users_variables: list[str]) -> dict[str, np.ndarray]:
+    """What ``summary`` reports, and every free variable of the user's, whatever its name or size."""
+    draws = labelled_draws(fit)
+    for name in users_variables:
+        array = fit.posterior[name].transpose("chain", "draw", ...)
+        terms = [array[dim].to_numpy() for dim in array.dims[2:]]
+        draws |= labelled(fit.design, name, array.to_numpy(), terms)
+    # A constant has no diagnostics, but a coefficient that never moved is stuck.
+    is_free = {name: "_coef" in name or name.partition("[")[0] in users_variables for name in draws}
+    return {name: values for name, values in draws.items() if is_free[name] or np.ptp(values) > 0}
+
+
+def _mixing_problems(fit: Fit, table: pd.DataFrame) -> list[str]:
+    problems = []
+    apart = table["r_hat"][table["r_hat"] > MAX_RHAT].sort_values(ascending=False)
+    if len(apart):
+        problems.append(
+            f"The chains disagree about {some(apart.index)}: R-hat is up to {apart.max():.3f}, and "
+            f"should be at most {MAX_RHAT}."
+        )
+    ess = table[["ess_bulk", "ess_tail"]].min(axis=1, skipna=False).fillna(0)
+    few = ess[ess < MIN_ESS].sort_values()
+    if len(few):
+        problems.append(
+            f"The draws of {some(few.index)} are worth as few as {few.min():.0f} "
+            f"independent ones, and intervals need {MIN_ESS}."
+        )
+    if problems:
+        problems.append(f"Raise draws= and tune=.{_advice(fit, [*few.index, *apart.index][0])}")
+    return problems
+
+
+def _advice(fit: Fit, label: str) -> str:
+    name = label.partition("[")[0]
     found = [advice for part, advice in _ADVICE.items() if part in name]
+    for hazard in fit.design.hazards:
+        if name == f"{original(fit.design, hazard.slug)}_baseline":
+            baseline = hazard.spec.baseline
+            found = ["try a simpler baseline, or give it a tighter prior"]
+            if isinstance(baseline, Piecewise) and not baseline.smooth:
+                found = ["use fewer pieces, or smooth them with Piecewise(smooth=True)"]
     return f" If that does not help {name}, {found[-1]}." if found else ""

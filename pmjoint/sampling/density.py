@@ -21,6 +21,7 @@ from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.rewriting.subtensor import local_blockwise_inc_subtensor
 
 from pmjoint.build.graph import without_kernels
+from pmjoint.build.model import EFFECTS, effects_input
 from pmjoint.build.pool import PYTHON
 from pmjoint.errors import FitError
 
@@ -40,7 +41,8 @@ _COMPILING = threading.Lock()  # PyTensor's and PyMC's global state is not made 
 
 @dataclass(frozen=True)
 class Density:
-    """``function(*values, *data)`` gives the log density, then its gradient in each value."""
+    """``function(*values, effects, *data)`` gives the log density, then its gradient in each value
+    and in the whitened effects. Those are an empty matrix if the program integrates them out."""
 
     function: Callable
     shared: list[Any]
@@ -54,11 +56,20 @@ def _same(known: _Compiled, inputs: list[Any], logp: Any) -> bool:
     return types[0] == types[1] and equal_computations([known.logp], [logp], known.inputs, inputs)
 
 
+def _graph(model: pm.Model) -> tuple[Any, list[Any], list[Any]]:
+    """The log density, its values and its data: one graph, whichever way the effects are treated."""
+    free = [variable for variable in model.free_RVs if variable.name != EFFECTS]
+    logp = model.logp([*free, *model.observed_RVs, *model.potentials])
+    effects = effects_input(model)
+    values = [*(model.rvs_to_values[v] for v in free), model.rvs_to_values.get(effects, effects)]
+    inputs = graph_inputs([logp])
+    return logp, values, [v for v in inputs if isinstance(v, SharedVariable) and v not in values]
+
+
 def compile_density(model: pm.Model) -> Density:
     """Data and prior values are arguments, so a change in them alone compiles nothing."""
     with _COMPILING:
-        logp, values = model.logp(), model.value_vars
-        shared = [v for v in graph_inputs([logp]) if isinstance(v, SharedVariable)]
+        logp, values, shared = _graph(model)
         inputs = [variable.type() for variable in [*values, *shared]]
         logp = clone_replace(logp, dict(zip([*values, *shared], inputs, strict=True)))
         for known in _RECENT:
@@ -78,8 +89,7 @@ def compile_jax_density(model: pm.Model) -> Density:
     """The same through JAX, with the kernel written out as a graph and the data as constants."""
     if find_spec("jax") is None:
         raise FitError("backend='jax' needs the extra: pip install '.[jax]' in a clone of pmjoint.")
-    logp, values = model.logp(), model.value_vars
-    shared = [v for v in graph_inputs([logp]) if isinstance(v, SharedVariable)]
+    logp, values, shared = _graph(model)
     compiled: list[Any] = [(), None]
 
     def function(*arguments: Any) -> list[np.ndarray]:
@@ -90,8 +100,11 @@ def compile_jax_density(model: pm.Model) -> Density:
             fixed = constants | dict(zip(values, sized, strict=True))
             plain = without_kernels(clone_replace(logp, fixed, rebuild_strict=False))
             with _COMPILING, model:
-                outputs = [plain, *pt.grad(plain, sized)]
-                compiled[:] = data, compile_graph(sized, outputs, mode="JAX").vm.jit_fn
+                outputs = [plain, *pt.grad(plain, sized, disconnected_inputs="ignore")]
+                compiled[:] = (
+                    data,
+                    compile_graph(sized, outputs, mode="JAX", on_unused_input="ignore").vm.jit_fn,
+                )
         return list(map(np.asarray, compiled[1](*arguments[: len(values)])))
 
     return Density(function, shared)
@@ -100,19 +113,20 @@ def compile_jax_density(model: pm.Model) -> Density:
 def evaluate_variables(
     model: pm.Model, variables: list[Any], values: dict[str, np.ndarray]
 ) -> list[np.ndarray]:
-    """Variables for all draws at once, from the value variables (draw, ...).
-
-    It runs in NumPy: compiling would take longer than this does.
-    """
+    """Variables for all draws at once, from the value variables (draw, ...)."""
     with _COMPILING:
         outputs = model.replace_rvs_by_values(variables)
-        batched = {
-            v: pt.tensor(shape=(None, *v.type.shape), dtype=v.dtype)
-            for v in model.value_vars
-            if v.name in values
-        }
+    return evaluate_batched(
+        outputs, {v: values[v.name] for v in model.value_vars if v.name in values}
+    )
+
+
+def evaluate_batched(variables: list[Any], inputs: dict[Any, np.ndarray]) -> list[np.ndarray]:
+    """Any graph for each row of its inputs. It runs in NumPy: compiling would take longer."""
+    with _COMPILING:
+        batched = {v: pt.tensor(shape=(None, *v.type.shape), dtype=v.dtype) for v in inputs}
         outputs = rewrite_graph(
-            vectorize_graph(outputs, batched), include=(), custom_rewrite=_UNLOOP, clone=True
+            vectorize_graph(variables, batched), include=(), custom_rewrite=_UNLOOP, clone=True
         )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "More than one multi-output")
@@ -123,8 +137,8 @@ def evaluate_variables(
                 on_unused_input="ignore",
                 accept_inplace=True,
             )
-    count = len(next(iter(values.values())))
-    results = function(*(values[variable.name] for variable in batched))
+    count = len(next(iter(inputs.values())))
+    results = function(*(values.astype(v.dtype, copy=False) for v, values in inputs.items()))
     return [
         np.broadcast_to(result, (count, *result.shape[result.ndim - variable.ndim :]))
         for variable, result in zip(variables, results, strict=True)

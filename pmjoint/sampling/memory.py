@@ -8,8 +8,15 @@ from pmjoint.posterior.scores import MIN_DRAWS
 
 
 def refuse_too_large(
-    model: pm.Model, n_free: int, chains: int, draws: int, tune: int, log_likelihood: bool
+    model: pm.Model,
+    n_free: int,
+    n_sampled: int,
+    chains: int,
+    draws: int,
+    tune: int,
+    log_likelihood: bool,
 ) -> None:
+    """``n_sampled`` counts the sampled effects too, which the fit does not keep."""
     subjects = len(model.coords["subject"])
     per_subject = sum(
         "subject" in model.named_vars_to_dims.get(v.name, ()) for v in model.deterministics
@@ -19,7 +26,9 @@ def refuse_too_large(
         (draws + tune) * (n_free + 30) + draws * 3 * (2 * n_free + per_subject * subjects)
     )
     scores = 2 * subjects * min(chains * draws, 2 * MIN_DRAWS) * log_likelihood
-    needed, available = 8 * (values + scores), psutil.virtual_memory().available
+    # nutpie reserves room for every coordinate of a chain's draws, and aborts if it cannot.
+    reserved = (draws + tune) * n_sampled
+    needed, available = 8 * (values + scores + reserved), psutil.virtual_memory().available
     if needed > available:
         advice = "pass log_likelihood=False" if scores > values else "ask for fewer draws or chains"
         raise FitError(

@@ -1,84 +1,136 @@
-"""Run nutpie in a whitened space, and assemble the DataTree that ``pm.sample`` would."""
+"""Run nutpie in a whitened space."""
 
 import time
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import nutpie
-import pymc as pm
 import xarray as xr
 from nutpie.compiled_pyfunc import from_pyfunc
-from pymc.backends.arviz import patch_nutpie_idata
 
-from pmjoint.build.model import EFFECTS, likelihood_input
-from pmjoint.errors import FitError
-from pmjoint.posterior.fit import Fit
-from pmjoint.sampling.density import evaluate_variables
+from pmjoint.errors import FitError, SpecError
 from pmjoint.sampling.space import Space
 
+_POLL = 0.2  # seconds
 
-def run_nuts(space: Space, draws: int, **options: Any) -> tuple[np.ndarray, xr.Dataset, float]:
-    """Whitened draws (chain, draw, dimension) without the effects, their statistics, and seconds."""
-    kept = space.n_kept
+
+class Run(NamedTuple):
+    """``points`` is (chain, draw, kept dimension), before any bend."""
+
+    points: np.ndarray
+    stats: xr.Dataset
+    seconds: float
+    gradients: int
+    interrupted: bool
+
+
+class OutOfTime(Exception):
+    """A run needed more gradients than it was allowed."""
+
+
+@dataclass
+class _Guard:
+    """Counts gradients, and keeps exceptions out of nutpie's threads, where they would panic."""
+
+    space: Space
+    error: Exception | None = None
+
+    def __post_init__(self) -> None:
+        self._counts: list[list[int]] = []
+
+    @property
+    def gradients(self) -> int:
+        return sum(count for (count,) in self._counts)
+
+    def density_for_a_chain(self) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+        count = [0]
+        self._counts.append(count)
+
+        def log_density(z: np.ndarray) -> tuple[float, np.ndarray]:
+            count[0] += 1
+            try:
+                return self.space.log_density(z)
+            except Exception as error:
+                self.error = self.error or error
+                return -np.inf, np.ones(len(z))
+
+        return log_density
+
+    def store_for_a_chain(self, *seeds: int) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
+        rng = np.random.default_rng(seeds)
+        return lambda z: {"point": self.space.kept_point(z, rng)}
+
+    def check(self, most_gradients: float) -> None:
+        if self.error is not None:
+            raise failure(self.error) from self.error
+        if self.gradients > most_gradients:
+            raise OutOfTime
+
+
+def failure(error: Exception) -> FitError:
+    return FitError(f"The model's log density raised {type(error).__name__}: {error}")
+
+
+def run_nuts(space: Space, draws: int, most_gradients: float, **options: Any) -> Run:
+    """Whether a run is out of time depends on its seed alone, since gradients are counted."""
+    guard, started = _Guard(space), time.perf_counter()
     compiled = from_pyfunc(
-        len(space.start),
-        lambda: space.log_density,
-        lambda *seeds: lambda z: {"z": z[:kept]},
+        space.size,
+        guard.density_for_a_chain,
+        guard.store_for_a_chain,
         [np.dtype(float)],
-        [(kept,)],
-        ["z"],
+        [(space.n_kept,)],
+        ["point"],
         make_initial_point_fn=space.initial_point,
     )
-    started = time.perf_counter()
     try:
-        trace = nutpie.sample(compiled, draws=draws, save_warmup=False, **options)
+        sampler = nutpie.sample(compiled, draws=draws, save_warmup=False, blocking=False, **options)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise SpecError(f"nutpie refuses the options in nuts=: {error}") from None
+    try:
+        trace, interrupted = _wait(sampler, guard, most_gradients)
     except RuntimeError as error:
+        guard.check(np.inf)
         raise FitError(
             f"The sampler could not run: {str(error).splitlines()[0]} Check any priors or terms that "
             "you added, or pass initvals=."
         ) from None
-    seconds = time.perf_counter() - started
-    if "z" not in trace.get("posterior", ()) or not trace.posterior.sizes["draw"]:
-        raise KeyboardInterrupt  # nutpie swallows it, and there is nothing to return yet
-    z, stats = trace.posterior["z"].to_numpy(), trace.sample_stats.to_dataset()
-    # After an interrupt chains differ in length. Keep the rectangle with the most draws.
-    lengths = np.isfinite(z).all(axis=2).sum(axis=1)
+    if "point" not in trace.get("posterior", ()) or not trace.posterior.sizes["draw"]:
+        raise KeyboardInterrupt  # there is nothing to return yet
+    points, stats = _rectangle(trace.posterior["point"].to_numpy(), trace.sample_stats.to_dataset())
+    return Run(points, stats, time.perf_counter() - started, guard.gradients, interrupted)
+
+
+def _wait(sampler: Any, guard: _Guard, most_gradients: float) -> tuple[xr.DataTree, bool]:
+    """The trace, and whether the user interrupted it."""
+    try:
+        while True:
+            with suppress(TimeoutError):
+                trace = sampler.wait(timeout=_POLL)
+                break
+            guard.check(most_gradients)
+    except KeyboardInterrupt as interrupt:
+        try:
+            return sampler.abort(), True
+        except (RuntimeError, ValueError):  # it came while the finished trace was being read
+            raise interrupt from None
+    except (FitError, OutOfTime):
+        with suppress(RuntimeError):  # as when no chain could start
+            sampler.cancel()
+        raise
+    guard.check(most_gradients)
+    return trace, False
+
+
+def _rectangle(points: np.ndarray, stats: xr.Dataset) -> tuple[np.ndarray, xr.Dataset]:
+    """After an interrupt chains differ in length. Keep the rectangle with the most draws."""
+    lengths = np.isfinite(points).all(axis=2).sum(axis=1)
     length = max(lengths, key=lambda length: length * (lengths >= length).sum())
     chains = np.flatnonzero(lengths >= length)
     stats = stats.isel(chain=chains, draw=slice(length)).assign_coords(chain=np.arange(len(chains)))
     # Text statistics hold None, which netCDF cannot.
     stats = stats.drop_vars([name for name, values in stats.items() if values.dtype == object])
-    return z[chains, :length], stats, seconds
-
-
-def assemble(
-    model: pm.Model, space: Space, z: np.ndarray, stats: xr.Dataset, seconds: float
-) -> xr.DataTree:
-    variables = [v for v in [*model.deterministics, *model.free_RVs] if v.name != EFFECTS]
-    *values, used = evaluate_variables(
-        model, [*variables, likelihood_input(model)], space.values(z.reshape(-1, z.shape[-1]))
-    )
-    posterior = xr.Dataset(coords={dim: stats[dim] for dim in ("chain", "draw")})
-    for name, array in zip([variable.name for variable in variables], values, strict=True):
-        dims = model.named_vars_to_dims.get(name) or [None] * (array.ndim - 1)
-        dims = [dim or f"{name}_dim_{j}" for j, dim in enumerate(dims)]
-        posterior[name] = (
-            ("chain", "draw", *dims),
-            array.reshape(*z.shape[:2], *array.shape[1:]).copy(),
-        )
-        for dim, size in zip(dims, array.shape[1:], strict=True):
-            posterior.coords[dim] = np.array(model.coords.get(dim) or range(size))
-    posterior.attrs["sample_dims"] = ["chain", "draw"]
-    idata = xr.DataTree.from_dict({"posterior": posterior, "sample_stats": stats})
-    patch_nutpie_idata(idata, model, sampling_time=seconds)
-    if not np.allclose(
-        Fit(idata).parameters.reshape(used.shape),
-        used,
-        rtol=1e-6,
-        atol=1e-6 * used.std(axis=0) + 1e-9,
-    ):
-        raise FitError(
-            "The model's named parameters are not the ones that its likelihood uses, as happens after "
-            "pm.do. To hold a parameter at a value, give it a narrow prior."
-        )
-    return idata
+    return points[chains, :length], stats

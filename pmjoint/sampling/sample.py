@@ -13,16 +13,20 @@ from threadpoolctl import threadpool_limits
 
 from pmjoint.arguments import choose, require_count, require_kind
 from pmjoint.design.record import RECORD
-from pmjoint.errors import ConvergenceWarning, FitError
+from pmjoint.errors import ConvergenceWarning, FitError, SpecError
 from pmjoint.posterior.fit import Fit
 from pmjoint.posterior.scores import add_log_likelihood
-from pmjoint.sampling.attempts import Request, sample_until_sound
-from pmjoint.sampling.checks import diagnose
+from pmjoint.sampling.assembly import add_users_densities, users_variables
+from pmjoint.sampling.attempts import sample_until_sound
+from pmjoint.sampling.checks import diagnose, note_interrupt
+from pmjoint.sampling.runner import Request
+from pmjoint.sampling.starts import free_initvals
 
 WARN = ContextVar("WARN", default=True)
 """Off inside jobs of many fits, which report all of their problems together."""
 # pm.sample's keywords that would leave the checks without a DataTree, or that are not keywords.
 _UNUSABLE = {"model", "trace", "return_inferencedata", "kwargs", "pm_sample_kwargs"}
+_NUTPIE_NAMES = {"max_treedepth": "maxdepth"}
 
 
 def sample(
@@ -45,12 +49,13 @@ def sample(
 
     The keywords mean what they do in ``pm.sample``. NUTS starts near the mode, in coordinates
     whitened by the curvature there, so by default it takes 100 warm-up steps and 500 draws a chain.
-    If the checks fail it draws more, or starts over with other steps; give ``draws`` or
+    If the checks fail it draws more, or starts over with other steps or the other treatment of the
+    effects; give ``draws`` or
     ``target_accept`` to fix them. Any other keyword of ``pm.sample``, such as ``nuts_sampler="pymc"``,
     hands the run to that function. ``backend="jax"``, the way to a GPU, needs ``effects="sampled"``.
 
     Warns with ``ConvergenceWarning`` if R-hat, the effective sample size, divergences or quadrature
-    error make the fit doubtful. An interrupted run returns its draws, marked ``partial``.
+    error make the fit doubtful. After an interrupt it returns the best draws so far, marked ``partial``.
     """
     require_kind("model", model, pm.Model, "build_model(spec, data)")
     if RECORD not in model.named_vars:
@@ -65,23 +70,33 @@ def sample(
     choose("backend", backend, ["numba"] if pm_sample_kwargs else ["numba", "jax"])
     rng, cores = get_random_generator(random_seed), cores or min(chains, os.cpu_count() or 1)
     nuts = (nuts or {}) | ({} if target_accept is None else {"target_accept": target_accept})
+    if not (isinstance(accept := nuts.get("target_accept", 0.8), float) and 0 < accept < 1):
+        raise SpecError(f"target_accept must lie between 0 and 1, such as 0.95, not {accept!r}.")
     # BLAS threads only spin on matrices this small.
     with threadpool_limits(1, "blas"):
         if pm_sample_kwargs:
             draws = draws or 1_000
             idata = pm.sample(
                 draws, tune=tune, chains=chains, cores=cores, random_seed=rng, model=model,
-                progressbar=progressbar, initvals=initvals, nuts=nuts, **pm_sample_kwargs,
+                progressbar=progressbar, initvals=free_initvals(model, initvals), nuts=nuts,
+                **pm_sample_kwargs,
             )  # fmt: skip
-            diagnose(idata, partial=Fit(idata).n_draws < chains * draws)
+            diagnose(idata, users_variables(model), Fit(idata).n_draws < chains * draws)
         else:
+            nuts = {_NUTPIE_NAMES.get(name, name): value for name, value in nuts.items()}
             request = Request(
                 draws, tune, chains, cores, progressbar, nuts, log_likelihood, backend
             )
             idata = sample_until_sound(model, request, initvals, rng)
-        attrs = idata["posterior"].attrs
-        if attrs["problems"] and WARN.get():
-            warnings.warn(attrs["problems"], ConvergenceWarning, stacklevel=2)
-        if log_likelihood and not attrs["partial"]:
-            idata = add_log_likelihood(idata, random_seed=rng)
+        try:
+            add_users_densities(idata, model)
+            if log_likelihood and not idata["posterior"].attrs["partial"]:
+                idata = add_log_likelihood(idata, random_seed=rng)
+        except KeyboardInterrupt:
+            note_interrupt(idata)
+        except FitError as error:  # the draws are worth having, and their problems may explain it
+            attrs = idata["posterior"].attrs
+            attrs["problems"] = f"{attrs['problems']} {error}".strip()
+    if (problems := idata["posterior"].attrs["problems"]) and WARN.get():
+        warnings.warn(problems, ConvergenceWarning, stacklevel=2)
     return idata

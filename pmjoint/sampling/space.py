@@ -1,106 +1,134 @@
-"""The space that NUTS explores: the model's variables end to end, whitened around their mode."""
+"""The space that NUTS explores: the model's variables end to end, whitened around their modes."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pymc as pm
-from pymc.initial_point import make_initial_point_fn
 
 from pmjoint.build.model import EFFECTS, likelihood_input
 from pmjoint.errors import FitError
 from pmjoint.numerics import optimise
 from pmjoint.sampling.bend import Bend, profile, straighten
 from pmjoint.sampling.density import Density, evaluate_variables
+from pmjoint.sampling.fold import Fold, Mode
+from pmjoint.sampling.starts import starting_point
 
 _MOST_WHITENED = 1_500
 _LOOSE = 0.1  # the posterior SD of a log scale beyond which its skew may matter
+_MOST_DRIFT = 10.0  # in log density: a bend that moves the mode's by more has gone wrong
 
 
-@dataclass
 class Space:
     """A point is (pmjoint's population parameters, the user's own variables, the effects).
 
-    Only the first part is whitened: the mode of a user's hierarchical term may not exist.
+    Only the first part is whitened: the mode of a user's hierarchical term may not exist. The first
+    two are kept in the fit. ``rates`` are the positions, in the likelihood's vector, of the log
+    rates to bend.
     """
 
-    model: pm.Model
-    density: Density
-    initvals: dict[Any, Any] | None
-    rates: np.ndarray  # the positions, in the likelihood's vector, of the log rates to bend
-    data: list[np.ndarray] = field(init=False)
-
-    def __post_init__(self) -> None:
-        model, self.data = self.model, self.density.data()
-        self.names = [value.name for value in model.value_vars]
-        starts, ours = {}, {}
-        for variable in model.free_RVs:
-            name = model.rvs_to_values[variable].name
-            if variable.name == EFFECTS:
-                starts[name] = np.zeros([len(model.coords[dim]) for dim in ("subject", "effect")])
-            elif hasattr(variable.tag, "start"):
-                starts[name], ours[name] = np.broadcast_arrays(*variable.tag.start)
-        self.given = {}
-        if self.initvals or len(starts) < len(self.names):
-            point = make_initial_point_fn(model=model, overrides=self.initvals, jitter_rvs=set())(0)
-            chosen = {model.rvs_to_values[model[str(key)]].name for key in self.initvals or ()}
-            self.given = {name: point[name] for name in chosen}
-            starts = {name: starts.get(name, point[name]) for name in self.names}
-        order = sorted(self.names, key=lambda name: (name not in ours, name == EFFECTS))
+    def __init__(
+        self,
+        model: pm.Model,
+        density: Density,
+        initvals: Mapping[Any, Any] | None,
+        rates: np.ndarray,
+    ) -> None:
+        self.model, self.density, self.data = model, density, density.data()
+        self.effects_shape = (0, 0)
+        variables = {model.rvs_to_values[v].name: v for v in model.free_RVs if v.name != EFFECTS}
+        ours = [name for name, variable in variables.items() if hasattr(variable.tag, "start")]
+        starts, order = starting_point(model, None), sorted(variables, key=lambda n: n not in ours)
         ends = np.cumsum([starts[name].size for name in order])
         self.slices = {
             n: slice(int(e) - starts[n].size, int(e)) for n, e in zip(order, ends, strict=True)
         }
-        self.shapes = {name: starts[name].shape for name in self.names}
-        self.gradient_order = [1 + self.names.index(name) for name in order]
-        self.start = np.concatenate([starts[name].ravel() for name in order]).astype(float)
-        self.n_whitened = sum(starts[name].size for name in ours)
-        self.n_kept = len(self.start) - starts.get(EFFECTS, np.empty(0)).size
-        self.root = np.diag(np.concatenate([[], *ours.values()]))
-        self.constrained = np.zeros(len(self.start), bool)
-        for variable, value in model.rvs_to_values.items():
-            if value.name in ours and model.rvs_to_transforms[variable] is not None:
-                self.constrained[self.slices[value.name]] = True
-        self._views = [(self.slices[name], self.shapes[name]) for name in self.names]
-        self.bend = self._find_bend()
+        self.shapes = {name: starts[name].shape for name in variables}
+        self._views = [(self.slices[name], shape) for name, shape in self.shapes.items()]
+        self._gradient_order = [1 + list(variables).index(name) for name in order] + [-1]
+        self.start = self._flat(starts)
+        self.given = self._flat(starting_point(model, initvals)) if initvals else None
+        self.n_whitened, self.n_kept = sum(starts[name].size for name in ours), len(self.start)
 
-    def _find_bend(self) -> Bend:
+        scales, self._constrained = np.empty(self.n_whitened), np.zeros(self.n_whitened, bool)
+        for name in ours:
+            scales[self.slices[name]] = variables[name].tag.start[1]
+            transform = model.rvs_to_transforms[variables[name]]
+            self._constrained[self.slices[name]] = transform is not None
+        self.fold = Fold([Mode(self.start[: self.n_whitened].copy(), np.diag(scales))])
+        if self.given is not None:
+            self.start[self.n_whitened :] = self.given[self.n_whitened :]
+        self.bend = self._find_bend(rates)
+        self._is_straightened = False
+
+    @property
+    def size(self) -> int:
+        return self.n_kept + self.effects_shape[0] * self.effects_shape[1]
+
+    def _flat(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
+        return np.concatenate([values[name].ravel() for name in self.slices])
+
+    def _find_bend(self, rates: np.ndarray) -> Bend:
         """The log rates are linear in the population coordinates, so differences give the map."""
         p = self.n_whitened
         none = Bend.of_rates(self.start[:p], np.empty((0, p)))
-        if not len(self.rates) or p > _MOST_WHITENED or self.initvals:
+        if not len(rates) or p > _MOST_WHITENED or self.given is not None:
             return none
-        points = self.start[: self.n_kept] + np.eye(p + 1, self.n_kept, -1)
-        (vectors,) = evaluate_variables(
-            self.model, [likelihood_input(self.model)], self._named(points)
-        )
-        rates = (vectors[1:] - vectors[0]).T[self.rates]
-        independent = np.linalg.matrix_rank(rates) == len(rates)
-        return Bend.of_rates(self.start[:p], rates) if independent else none
+        vectors = self._parameters(self.start + np.eye(p + 1, self.n_kept, -1))
+        rows = (vectors[1:] - vectors[0]).T[rates]
+        independent = np.linalg.matrix_rank(rows) == len(rows)
+        return Bend.of_rates(self.start[:p], rows) if independent else none
 
-    def evaluate(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        """The log density and gradient before whitening."""
+    def evaluate(self, point: np.ndarray, data: list | None = None) -> tuple[float, np.ndarray]:
+        """The log density and gradient before whitening, with the model's data or others."""
         if not len(self.bend.rows):
-            return self._evaluate(point)
+            return self._evaluate(point, data or self.data)
         p, bent = self.n_whitened, point.copy()
         bent[:p], slope, curve = self.bend.apply(point[:p])
-        value, gradient = self._evaluate(bent)
+        value, gradient = self._evaluate(bent, data or self.data)
         gradient[:p] = self.bend.pull_back(gradient[:p], slope, curve)
         return value + float(np.log(slope).sum()), gradient
 
-    def _evaluate(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+    def _evaluate(self, point: np.ndarray, data: list) -> tuple[float, np.ndarray]:
         values = [
             point[at] if len(shape) == 1 else point[at].reshape(shape) for at, shape in self._views
         ]
-        results = self.density.function(*values, *self.data)
-        return float(results[0]), np.concatenate(
-            [results[j] for j in self.gradient_order], axis=None
-        )
+        effects = point[self.n_kept :].reshape(self.effects_shape)
+        results = self.density.function(*values, effects, *data)
+        gradient = np.concatenate([results[j] for j in self._gradient_order], axis=None)
+        return float(results[0]), gradient
+
+    def _typical_rest(self) -> np.ndarray:
+        """The part of a point that is not whitened: the user's starts, and typical effects."""
+        effects = np.random.default_rng(0).standard_normal(self.size - self.n_kept)
+        return np.r_[self.start[self.n_whitened :], effects]
+
+    def population_density(self, data: list | None = None) -> optimise.Density:
+        """The density of the whitened part alone, with the rest held at typical values."""
+        rest = self._typical_rest()
+
+        def density(population: np.ndarray) -> tuple[float, np.ndarray]:
+            value, gradient = self.evaluate(np.concatenate([population, rest]), data)
+            return value, gradient[: self.n_whitened]
+
+        return density
+
+    @property
+    def can_whiten(self) -> bool:
+        return 0 < self.n_whitened <= _MOST_WHITENED
 
     def whiten(self) -> None:
-        """Find the mode and curvature of the population parameters, at typical effects."""
-        p, point = self.n_whitened, self.start.copy()
-        point[self.n_kept :] = np.random.default_rng(0).standard_normal(len(point) - self.n_kept)
+        """Find the mode nearest the present one, and the curvature there."""
+        mode = self.fold.modes[0]
+        self._require_finite(np.r_[mode.centre, self._typical_rest()])
+        if not self.can_whiten:
+            return
+        mode = self._climbed(mode)
+        if self.given is None and not self._is_straightened:
+            mode, self._is_straightened = self._straightened(mode), True
+        self.fold = Fold([mode])
+
+    def _require_finite(self, point: np.ndarray) -> None:
         value, gradient = self.evaluate(point)
         if not (np.isfinite(value) and np.isfinite(gradient).all()):
             bad = [name for name, at in self.slices.items() if not np.isfinite(gradient[at]).all()]
@@ -109,68 +137,82 @@ class Space:
                 f"The log density is not finite at the start, in {where}. "
                 "Check that the priors allow values near the data's, or pass initvals=."
             )
-        if not 0 < p <= _MOST_WHITENED:
-            return
 
-        def density(population: np.ndarray) -> tuple[float, np.ndarray]:
-            value, gradient = self.evaluate(np.r_[population, point[p:]])
-            return value, gradient[:p]
+    def _climbed(self, guess: Mode) -> Mode:
+        density = self.population_density()
+        centre, root = optimise.find_mode(density, guess.centre, guess.root, 50)
+        return Mode(centre, root, density(centre)[0])
 
-        self._centre(density)
-        if not self.initvals and self._straighten(density):
-            self._centre(density)
-
-    def _centre(self, density: optimise.Density) -> None:
-        p = self.n_whitened
-        self.start[:p], self.root = optimise.find_mode(density, self.start[:p], self.root, 50)
-
-    def _straighten(self, density: optimise.Density) -> bool:
-        """Bend the scales and correlations that the data leave loose. Returns whether any were."""
-        p, sds = self.n_whitened, np.linalg.norm(self.root, axis=1)
-        loose = self.constrained[:p] & (sds > _LOOSE) & ~self.bend.rows.any(axis=0)
-        chosen = np.flatnonzero(loose).tolist()
-        tables = {j: profile(density, self.start[:p], self.root, j) for j in chosen}
+    def _straightened(self, mode: Mode) -> Mode:
+        """Bend the scales and correlations that the data leave loose, and find the mode again."""
+        density, plain = self.population_density(), self.bend
+        centre, root, sds = mode.centre.copy(), mode.root.copy(), np.linalg.norm(mode.root, axis=1)
+        loose = np.flatnonzero(
+            self._constrained & (sds > _LOOSE) & ~plain.rows.any(axis=0)
+        ).tolist()
+        tables = {j: profile(density, mode.centre, mode.root, j) for j in loose}
         found = {j: best for j, table in tables.items() if (best := straighten(*table))}
+        if not found:
+            return mode
         for j, (shape, mean, sd) in found.items():
             self.bend = self.bend.with_coordinate(j, *shape)
-            self.start[j], self.root[j] = mean, self.root[j] * sd / sds[j]
-        return bool(found)
+            centre[j], root[j] = mean, root[j] * sd / sds[j]
+        bent = self._climbed(Mode(centre, root))
+        if abs(bent.height - mode.height) < _MOST_DRIFT:
+            return bent
+        self.bend = plain
+        return mode
 
-    def position(self, z: np.ndarray) -> np.ndarray:
-        """Undo the whitening of points (..., dimension)."""
-        point, p = z.copy(), self.n_whitened
-        point[..., :p] = self.start[:p] + z[..., :p] @ self.root.T
-        return point
+    def learn_from(self, points: np.ndarray) -> None:
+        """Whiten by draws (draw, kept dimension), which know the posterior better than its mode does."""
+        if len(self.fold.modes) > 1 or not self.can_whiten:
+            return
+        mode, population = self.fold.modes[0], points[:, : self.n_whitened]
+        whitened = np.linalg.solve(mode.root, (population - population.mean(axis=0)).T)
+        # Draws that mixed poorly are few in effect, so the curvature keeps a say.
+        covariance = 0.8 * whitened @ whitened.T / len(points) + 0.2 * np.eye(self.n_whitened)
+        values, vectors = np.linalg.eigh(covariance)
+        root = mode.root @ (vectors * np.sqrt(values)) @ vectors.T
+        self.fold = Fold([Mode(population.mean(axis=0), root)])
 
     def log_density(self, z: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = self.evaluate(self.position(z))
-        gradient[: self.n_whitened] = gradient[: self.n_whitened] @ self.root
-        return value, gradient
+        return self.fold.log_density(self.evaluate, z)
+
+    def kept_point(self, z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return self.fold.unfold(self.evaluate, z, rng)[: self.n_kept]
 
     def initial_point(self, seed: int | None) -> np.ndarray:
         """Chains start further apart than the posterior is wide, so that R-hat means something.
 
         nutpie first scales each coordinate by its gradient, so none starts near its mode.
         """
-        p, rng = self.n_whitened, np.random.default_rng(seed)
-        z = rng.integers(2, size=len(self.start)) * 2.0 - 1
-        z[: self.n_kept] *= rng.uniform(0.8, 1.6, self.n_kept)
-        z[p : self.n_kept] = self.start[p : self.n_kept] + z[p : self.n_kept] / 2
-        point = self.position(z)
-        for name, values in self.given.items():
-            point[self.slices[name]] = np.ravel(values)
-        point[:p] = np.linalg.solve(self.root, point[:p] - self.start[:p])
-        return point
+        p, kept, rng = self.n_whitened, self.n_kept, np.random.default_rng(seed)
+        z = rng.integers(2, size=self.size) * 2.0 - 1
+        z[:kept] *= rng.uniform(0.8, 1.6, kept)
+        z[p:kept] = self.start[p:] + z[p:kept] / 2
+        if self.given is not None:
+            centre, root, _ = self.fold.modes[0]
+            z[:p] = np.linalg.solve(root, self.given[:p] - centre) + z[:p] / 100
+            z[p:kept] = self.given[p:] + (z[p:kept] - self.start[p:]) / 100
+        return z
 
-    def values(self, z: np.ndarray) -> dict[str, np.ndarray]:
-        """The value variables of draws (draw, kept dimension)."""
-        points = self.position(z)
-        points[:, : self.n_whitened] = self.bend.apply(points[:, : self.n_whitened])[0]
-        return self._named(points)
+    def values(self, points: np.ndarray) -> dict[str, np.ndarray]:
+        """The value variables at points (draw, kept dimension)."""
+        bent = self.bend.apply(points[:, : self.n_whitened])[0]
+        return self._named(np.hstack([bent, points[:, self.n_whitened :]]))
+
+    def parameters_at(self, mode: Mode) -> np.ndarray:
+        """The likelihood's vector there."""
+        bent = self.bend.apply(mode.centre)[0]
+        return self._parameters(np.r_[bent, self.start[self.n_whitened :]][None])[0]
+
+    def _parameters(self, points: np.ndarray) -> np.ndarray:
+        return evaluate_variables(self.model, [likelihood_input(self.model)], self._named(points))[
+            0
+        ]
 
     def _named(self, points: np.ndarray) -> dict[str, np.ndarray]:
         return {
             name: points[:, at].reshape(len(points), *self.shapes[name])
             for name, at in self.slices.items()
-            if name != EFFECTS
         }

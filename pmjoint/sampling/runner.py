@@ -1,0 +1,168 @@
+"""Run one model several times, keeping its compiled density, whitening and nodes."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from pmjoint.build.model import Planned, program_inputs
+from pmjoint.errors import PmjointError
+from pmjoint.numerics import optimise
+from pmjoint.numerics.planning import Method, gradient_cycles, make_plan, method_of, quadrature_bias
+from pmjoint.numerics.program import Program
+from pmjoint.posterior.fit import Fit
+from pmjoint.sampling import modes
+from pmjoint.sampling.assembly import assemble, users_variables
+from pmjoint.sampling.bend import free_rates
+from pmjoint.sampling.checks import diagnose
+from pmjoint.sampling.density import compile_density, compile_jax_density
+from pmjoint.sampling.fold import Fold, Mode
+from pmjoint.sampling.memory import refuse_too_large
+from pmjoint.sampling.nuts import Run, failure, run_nuts
+from pmjoint.sampling.space import Space
+
+_CHECKED_DRAWS = 12
+
+
+class Request(NamedTuple):
+    draws: int | None
+    tune: int | None
+    chains: int
+    cores: int
+    progressbar: bool
+    nuts: dict[str, Any]
+    log_likelihood: bool
+    backend: str
+
+
+class Runner:
+    """``cycles`` estimates the work of all runs so far."""
+
+    def __init__(
+        self, model: pm.Model, request: Request, initvals: Any, rng: np.random.Generator
+    ) -> None:
+        self.model, self.request, self.rng = model, request, rng
+        density = (compile_jax_density if request.backend == "jax" else compile_density)(model)
+        self._buffers = [density.shared.index(variable) for variable in program_inputs(model)]
+        self.planned: Planned = program_inputs(model)[0].tag.planned
+        self.space = Space(model, density, initvals, free_rates(self.planned.likelihood.design))
+        self._size_effects()
+        self.last: Run | None = None
+        self.cycles = self._seconds = self._mass_left_out = 0.0
+        self._is_whitened = False
+
+    @property
+    def method(self) -> Method:
+        return method_of(self.planned.plan)
+
+    @property
+    def program(self) -> Program:
+        return Program(*(self.space.data[j] for j in self._buffers))
+
+    @property
+    def gradient_cycles(self) -> float:
+        sampled = self.space.size - self.space.n_kept
+        return gradient_cycles(self.program, sampled) * len(self.space.fold.modes)
+
+    def _size_effects(self) -> None:
+        design, cohort = self.planned.likelihood[:2]
+        is_sampled = self.method == "sampled" and design.n_effects
+        self.space.effects_shape = (len(cohort), design.n_effects) if is_sampled else (0, 0)
+
+    def run(
+        self, settings: dict[str, Any], extend: bool = False, most_cycles: float = np.inf
+    ) -> xr.DataTree:
+        """With ``extend``, double the last run's draws by an independent run of as many."""
+        request, space, earlier = self.request, self.space, self.last if extend else None
+        given = {
+            "draws": earlier.points.shape[1] if earlier else request.draws,
+            "tune": request.tune,
+        }
+        settings = settings | {name: value for name, value in given.items() if value} | request.nuts
+        refuse_too_large(
+            self.model, space.n_kept, space.size, request.chains, settings["draws"] * (1 + extend),
+            settings["tune"], request.log_likelihood,
+        )  # fmt: skip
+        if not self._is_whitened:
+            self._whiten()
+        run = run_nuts(
+            space, most_gradients=most_cycles / self.gradient_cycles, chains=request.chains,
+            cores=request.cores, progress_bar=request.progressbar,
+            seed=int(self.rng.integers(2**31)), **settings,
+        )  # fmt: skip
+        self.cycles += run.gradients * self.gradient_cycles
+        self._seconds += run.seconds
+        if earlier and not run.interrupted:
+            # Split R-hat then compares the two runs as well.
+            points = np.concatenate([earlier.points, run.points], axis=1)
+            stats = xr.concat([earlier.stats, run.stats], "draw")
+            run = run._replace(
+                points=points, stats=stats.assign_coords(draw=range(points.shape[1]))
+            )
+        self.last = run._replace(seconds=self._seconds)
+        return self._checked(assemble(self.model, space, self.last), run.interrupted)
+
+    def _checked(self, idata: xr.DataTree, interrupted: bool) -> xr.DataTree:
+        fit, (likelihood, plan, _) = Fit(idata), self.planned
+        likelihood = likelihood._replace(offsets=fit.typical_offsets)
+        self.planned = self.planned._replace(likelihood=likelihood)
+        idata["posterior"].attrs.update(
+            effects=self.method,
+            quadrature_bias=quadrature_bias(
+                likelihood, plan, self.program, fit.spread(_CHECKED_DRAWS)
+            ),
+            time_orders=list(plan.orders),
+            modes=len(self.space.fold.modes),
+            mass_left_out=self._mass_left_out,
+        )
+        diagnose(idata, users_variables(self.model), interrupted)
+        return idata
+
+    def _whiten(self) -> None:
+        try:
+            self.space.whiten()
+            if self.space.can_whiten and modes.confusable_pairs(self.planned.likelihood.cohort):
+                self._fold_modes()
+        except PmjointError:
+            raise
+        except Exception as error:  # from a term of the user's
+            raise failure(error) from error
+        self._is_whitened = True
+
+    def _fold_modes(self) -> None:
+        space, (likelihood, plan, _) = self.space, self.planned
+        first = space.fold.modes[0]
+
+        def density_given(possible: np.ndarray) -> optimise.Density:
+            program = modes.with_causes(likelihood, possible).program(plan)
+            return space.population_density(self._data_with(program))
+
+        def relabellings(mode: Mode) -> Iterator[np.ndarray]:
+            parameters = space.parameters_at(mode)
+            return modes.relabellings(likelihood, plan.orders, parameters, mode is first)
+
+        found = modes.search(first, space.population_density(), density_given, relabellings)
+        masses = np.exp([mode.log_mass - found[0].log_mass for mode in found])
+        self._mass_left_out = float(masses[modes.MOST_MODES :].sum() / masses.sum())
+        space.fold = Fold(found[: modes.MOST_MODES])
+
+    def _data_with(self, program: Program) -> list[np.ndarray]:
+        data = list(self.space.data)
+        for j, buffer in zip(self._buffers, program, strict=True):
+            data[j] = buffer
+        return data
+
+    def replan(self, idata: xr.DataTree, method: Method, strict: float) -> None:
+        """Choose sites and nodes from a run's draws, which reach further than the pilot fit did."""
+        fit, likelihood = Fit(idata), self.planned.likelihood
+        plan = make_plan(likelihood, fit.centre, fit.spread(_CHECKED_DRAWS), method, strict)
+        self.planned = self.planned._replace(plan=plan)
+        self.space.data = self._data_with(likelihood.program(plan))
+        self._size_effects()
+        self._is_whitened = False
+
+    def learn_from_last_run(self) -> None:
+        assert self.last is not None
+        self.space.learn_from(self.last.points.reshape(-1, self.space.n_kept))
