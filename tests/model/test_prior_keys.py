@@ -5,7 +5,7 @@ import pytest
 import pmjoint as pj
 from pmjoint import Prior
 from pmjoint.components.base import to_record
-from tests.build.test_priors import DATA, Y
+from tests.model.test_priors import DATA, Y
 from tests.components.examples import EarlyRisk
 from tests.graphs import Graph
 
