@@ -27,6 +27,7 @@ def auc(
     landmark: float,
     horizon: float,
     cause: Any = None,
+    periods: pd.DataFrame | None = None,
     bootstrap: int = 1_000,
     prob: float = 0.95,
     random_seed: RandomState = 0,
@@ -44,6 +45,9 @@ def auc(
         Both count from time zero.
     cause
         For a fit, the default is every cause.
+    periods
+        For a fit, hazard covariates whose future was known at the landmark, such as a schedule.
+        Without it they keep their values at the landmark: the data's later periods are never read.
     bootstrap, prob
         The number of replicates, or 0 for none, and the interval's coverage. Risks are held fixed.
 
@@ -53,7 +57,7 @@ def auc(
         A row for each cause, with ``auc``, ``lower``, ``upper``, and the numbers ``at_risk``, of
         ``events`` known to be of that cause, and of events of ``unknown`` cause that may be.
     """
-    read = read_risks(risks, data, landmark, horizon, cause, random_seed)
+    read = read_risks(risks, data, landmark, horizon, cause, periods, random_seed)
 
     def row(k: int, risk: np.ndarray) -> dict[str, Any]:
         curve = _Curve(read.window, k, risk[:, 0])
@@ -69,13 +73,14 @@ def roc(
     landmark: float,
     horizon: float,
     cause: Any = None,
+    periods: pd.DataFrame | None = None,
     bootstrap: int = 1_000,
     prob: float = 0.95,
     random_seed: RandomState = 0,
 ) -> pd.DataFrame:
     """The ``sensitivity`` and ``specificity``, with intervals, of calling a risk at or above each
     ``threshold`` positive. Arguments are as for `auc`. At most 1,000 thresholds are listed."""
-    read, tables = read_risks(risks, data, landmark, horizon, cause, random_seed), []
+    read, tables = read_risks(risks, data, landmark, horizon, cause, periods, random_seed), []
     for k, risk in read.values.items():
         curve = _Curve(read.window, k, risk[:, 0])
         last = len(curve.thresholds) - 1
@@ -96,6 +101,7 @@ def brier(
     landmark: float,
     horizon: float,
     cause: Any = None,
+    periods: pd.DataFrame | None = None,
     bootstrap: int = 1_000,
     prob: float = 0.95,
     random_seed: RandomState = 0,
@@ -104,7 +110,7 @@ def brier(
 
     ``null`` is the score of giving everyone the observed incidence, which a useful model beats.
     """
-    read = read_risks(risks, data, landmark, horizon, cause, random_seed)
+    read = read_risks(risks, data, landmark, horizon, cause, periods, random_seed)
     return _brier_table("brier", read, np.ones(1), bootstrap, prob, random_seed)
 
 
@@ -115,6 +121,7 @@ def integrated_brier(
     landmark: float,
     horizon: float,
     cause: Any = None,
+    periods: pd.DataFrame | None = None,
     bootstrap: int = 1_000,
     prob: float = 0.95,
     random_seed: RandomState = 0,
@@ -124,7 +131,7 @@ def integrated_brier(
     ``risks`` is a fit, which is scored at 20 even steps, or a DataFrame indexed by id with a column
     for each time.
     """
-    read = read_risks(risks, data, landmark, horizon, cause, random_seed, over_time=True)
+    read = read_risks(risks, data, landmark, horizon, cause, periods, random_seed, over_time=True)
     # The score is zero at the landmark itself, so that end needs no weight.
     gaps = np.diff(np.r_[landmark, read.times, horizon])
     shares = (gaps[:-1] + gaps[1:]) / (2 * (horizon - landmark))
@@ -138,6 +145,7 @@ def calibration(
     landmark: float,
     horizon: float,
     cause: Any = None,
+    periods: pd.DataFrame | None = None,
     groups: int = 5,
     bootstrap: int = 1_000,
     prob: float = 0.95,
@@ -148,7 +156,7 @@ def calibration(
     Equal risks share a group, so there may be fewer. Other arguments are as for `auc`.
     """
     require_count("groups", groups, 1, 1_000)
-    read = read_risks(risks, data, landmark, horizon, cause, random_seed)
+    read = read_risks(risks, data, landmark, horizon, cause, periods, random_seed)
     tables = {
         read.window.causes[k]: _calibrated(
             read.window, k, risk[:, 0], groups, bootstrap, prob, random_seed

@@ -32,6 +32,7 @@ def read_risks(
     landmark: float,
     horizon: float,
     cause: Any,
+    periods: pd.DataFrame | None,
     random_seed: RandomState,
     over_time: bool = False,
 ) -> Risks:
@@ -43,6 +44,8 @@ def read_risks(
         raise SpecError(
             f"Give a fit, or a pandas {kind}, indexed by id. This is a {type(source).__name__}."
         )
+    if periods is not None and not is_fit:
+        raise SpecError("periods= goes with a fit: these risks are already computed.")
     causes = Fit(source).design.spec.causes if is_fit else data.causes
     window = Window(data, causes, landmark, horizon)
     if cause is None and not is_fit and len(causes) != 1:
@@ -51,8 +54,8 @@ def read_risks(
     for k in chosen:
         window.require_known(k)
     if is_fit:
-        times = np.linspace(landmark, horizon, 1 + (_STEPS if over_time else 1))[1:]
-        risks = _predicted(source, data, window, times, random_seed)
+        times = window.aligned(np.linspace(landmark, horizon, 1 + (_STEPS if over_time else 1))[1:])
+        risks = _predicted(source, data, window, times, periods, random_seed)
         return Risks(window, times, {k: risks[:, k] for k in chosen})
     _refuse_row_numbers(source.index, data.ids)
     table = _between(source, window) if over_time else source.to_frame(window.horizon)
@@ -60,7 +63,12 @@ def read_risks(
 
 
 def _predicted(
-    idata: xr.DataTree, data: JointData, window: Window, times: Any, random_seed: RandomState
+    idata: xr.DataTree,
+    data: JointData,
+    window: Window,
+    times: np.ndarray,
+    periods: pd.DataFrame | None,
+    random_seed: RandomState,
 ) -> np.ndarray:
     """Posterior mean risks in the window's order: (subject, cause, time)."""
     risks = predict_incidence(
@@ -68,6 +76,7 @@ def _predicted(
         data.subset(window.rows),
         landmark=window.landmark,
         times=times,
+        periods=periods,
         draws=DRAWS,
         average=True,
         random_seed=random_seed,
@@ -77,12 +86,12 @@ def _predicted(
 
 def _between(table: pd.DataFrame, window: Window) -> pd.DataFrame:
     times = np.asarray(pd.to_numeric(table.columns, errors="coerce"), float)
-    times = np.where(np.isclose(times, window.horizon, rtol=1e-9, atol=0), window.horizon, times)
+    times = window.aligned(times)
     inside = (times > window.landmark) & (times <= window.horizon)
     if np.isnan(times).any() or len(set(times)) < len(times) or window.horizon not in times:
         raise SpecError(
             "The columns of the risks must be distinct times that include the horizon, "
-            f"{window.horizon:g}. They are {some(table.columns)}."
+            f"{window.horizon:.12g}. They are {some(table.columns)}."
         )
     return table.set_axis(times, axis=1).loc[:, inside].sort_index(axis=1)
 

@@ -10,6 +10,7 @@ from pymc.util import RandomState, get_random_generator
 from pmjoint.accuracy.unknown import CauseShares
 from pmjoint.arguments import require_count, require_probability
 from pmjoint.data import JointData, some
+from pmjoint.data.rounding import lower_bound, snapped_to_any, upper_bound
 from pmjoint.errors import DataError, SpecError
 
 _CELLS = 500_000  # replicates × subjects at a time
@@ -38,15 +39,17 @@ class Window:
         _check_times(landmark, horizon)
         self.causes, self.landmark, self.horizon = causes, float(landmark), float(horizon)
         # 5.1 + 2.2 is not 7.3, and must not turn those censored at the horizon into dropouts.
+        self._scale, ends = float(data.exit.max()), np.array([self.landmark, self.horizon])
         exit, entry = (
-            _snapped(times, self.landmark, self.horizon)
+            snapped_to_any(times, ends, self._scale)
             for times in (data.exit, np.zeros(1) if data.entry is None else data.entry)
         )
         rows = np.flatnonzero((entry <= landmark) & (exit > landmark))
         if not len(rows):
             raise DataError(
                 f"Nobody is under observation and event-free at the landmark, {landmark:g}. Choose "
-                f"one from the first entry, {entry.min():g}, to before the last exit, {exit.max():g}."
+                f"one from the first entry, {lower_bound(entry.min())}, to before the last exit, "
+                f"{upper_bound(exit.max())}."
             )
         # At a tie the event comes first: someone censored then is known to have outlived it.
         self.rows = rows[np.lexsort((~data.is_event[rows], exit[rows]))]
@@ -55,7 +58,7 @@ class Window:
         if self.censored[-1] and self.exit[-1] < horizon:
             raise DataError(
                 f"Nobody is followed to the horizon, {horizon:g}, so accuracy there cannot be "
-                f"estimated. Choose a horizon of at most {self.exit[-1]:g}."
+                f"estimated. Choose a horizon of at most {upper_bound(self.exit[-1])}."
             )
         self.ended = ~self.censored & (self.exit <= horizon)
         self.possible = data.possible(causes, require_events=False)[self.rows] & self.ended[:, None]
@@ -65,6 +68,11 @@ class Window:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def aligned(self, times: np.ndarray) -> np.ndarray:
+        """``times``, made exactly the landmark, the horizon or an exit where only rounding differs."""
+        exact = np.unique(np.r_[self.landmark, self.horizon, self.exit])
+        return snapped_to_any(times, exact, self._scale)
 
     def require_known(self, cause: int) -> None:
         stranded = self._shares.stranded & self._shares.possible[:, cause]
@@ -127,9 +135,3 @@ def _check_times(landmark: Any, horizon: Any) -> None:
             f"The landmark, {landmark:g}, must be 0 or more and before the horizon, {horizon:g}. "
             "Both count from time zero: three years ahead of landmark=5 is horizon=8."
         )
-
-
-def _snapped(times: np.ndarray, *targets: float) -> np.ndarray:
-    for target in targets:
-        times = np.where(np.isclose(times, target, rtol=1e-9, atol=0), target, times)
-    return times

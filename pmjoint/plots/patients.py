@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 from pymc.util import RandomState
 
 from pmjoint.data import Histories, label_key, some
+from pmjoint.data.rounding import snapped
 from pmjoint.design.reading import coded_visits
 from pmjoint.errors import SpecError
 from pmjoint.plots import style
@@ -28,6 +30,7 @@ def prediction(
     horizon: float,
     id: Any = None,
     marker: str | None = None,
+    periods: pd.DataFrame | None = None,
     prob: float = 0.95,
     random_seed: RandomState = 0,
     axes: Any = None,
@@ -35,12 +38,12 @@ def prediction(
     """A marker's measurements and curve up to the landmark, and each cause's risk from then to the
     horizon, on two axes.
 
-    ``visits`` and ``subjects`` are as for ``pj.predict_incidence``. If they hold several patients,
-    ``id`` says which.
+    ``visits``, ``subjects`` and ``periods`` are as for ``pj.predict_incidence``. If they hold several
+    patients, ``id`` says which.
     """
     return prediction_updates(
         idata, visits, subjects, landmarks=[landmark], horizon=horizon, id=id, marker=marker,
-        prob=prob, random_seed=random_seed, axes=axes,
+        periods=periods, prob=prob, random_seed=random_seed, axes=axes,
     )[0]  # fmt: skip
 
 
@@ -53,6 +56,7 @@ def prediction_updates(
     horizon: float,
     id: Any = None,
     marker: str | None = None,
+    periods: pd.DataFrame | None = None,
     prob: float = 0.95,
     random_seed: RandomState = 0,
     axes: Any = None,
@@ -60,7 +64,10 @@ def prediction_updates(
     """A row of `prediction` for each landmark, on common scales. The axes are (landmark, 2)."""
     fit = Fit(idata)
     name, layout = fit.marker(marker).spec.name, fit.design.layout
-    everyone = visits if isinstance(visits, Histories) else Histories(visits, subjects, layout)
+    if isinstance(visits, Histories):
+        everyone = visits
+    else:
+        everyone = Histories(visits, subjects, layout, periods)
     patient = _one(everyone, id)
     if not len(landmarks) or not max(landmarks) < horizon:
         raise SpecError("Every landmark must be before the horizon. Both count from time zero.")
@@ -68,10 +75,12 @@ def prediction_updates(
     axes = style.panels(axes, len(landmarks), 2, size, sharex="col", sharey="col")
     _, time, value = coded_visits(patient, fit.marker(marker).spec)
     for (history, future), landmark in zip(axes, landmarks, strict=True):
-        options: Any = {"landmark": landmark, "random_seed": random_seed}
-        past = np.unique(np.linspace(time.min(initial=fit.design.span[0]), landmark, _POINTS))
+        options: Any = {"landmark": landmark, "periods": periods, "random_seed": random_seed}
+        seen = snapped(time, landmark, fit.design.span[1]) <= landmark
+        first = snapped(time.min(initial=fit.design.span[0]), landmark, fit.design.span[1])
+        past = np.unique(np.linspace(first, landmark, _POINTS))
         curve = predict_marker(idata, patient, times=past, marker=name, **options)
-        _history(history, tidy(curve, prob), time[time <= landmark], value[time <= landmark])
+        _history(history, tidy(curve, prob), time[seen], value[seen])
         history.set_ylabel(style.plain(name))
         ahead = np.linspace(landmark, horizon, _POINTS)
         risks = tidy(predict_incidence(idata, patient, times=ahead, **options), prob)

@@ -7,6 +7,8 @@ import numpy as np
 import xarray as xr
 from pymc.util import RandomState, get_random_generator
 
+from pmjoint.data import Histories
+from pmjoint.data.rounding import snapped
 from pmjoint.design.cohort import Cohort
 from pmjoint.errors import SpecError
 from pmjoint.numerics.effects import EffectSampler, personal_noise
@@ -16,7 +18,9 @@ from pmjoint.numerics.markers import marker_values
 from pmjoint.numerics.units import event_free
 from pmjoint.posterior.arrays import as_times, empty_draws
 from pmjoint.posterior.fit import Fit
-from pmjoint.prediction.requests import as_known, check_reach, read_landmarks, read_patients
+from pmjoint.prediction.landmark import as_known, formulas_from, without_period
+from pmjoint.prediction.plans import with_plan
+from pmjoint.prediction.requests import check_reach, read_landmarks, read_patients
 
 DRAWS = 1_000
 _NUMBERS_AT_ONCE = 12_000_000
@@ -51,8 +55,16 @@ def _predict(
     cohort = read_patients(fit, visits, subjects, periods)
     times = as_times(times)
     landmarks = read_landmarks(fit, landmark, cohort.ids)
-    cohort = as_known(fit, cohort, landmarks)
-    absolute = times + landmarks[:, None] * relative
+    has_record = isinstance(visits, Histories) or (visits is None and subjects is None)
+    # Recorded periods end at each exit, so those after the landmark would tell who survived.
+    held = list(design.changing) if has_record else formulas_from(design, "visits")
+    cohort = as_known(design, cohort, landmarks, held)
+    unknown = np.zeros(len(cohort), bool)
+    if has_record and only_future:
+        unknown = without_period(design, cohort, landmarks)
+    if has_record and periods is not None:
+        cohort = with_plan(design, cohort, landmarks, periods, visits)
+    absolute = snapped(times + landmarks[:, None] * relative, landmarks[:, None], design.span[1])
     if only_future and (early := (absolute < landmarks[:, None]).all(axis=0)).any():
         raise SpecError(
             f"Time {times[early][0]:g} is before the landmark. Times count from time zero; pass "
@@ -79,6 +91,7 @@ def _predict(
         effects = np.array([draw.effects for draw in sampler.draws(parameters, noise)])
         values = compute(_Batch(some, landmarks[rows], absolute[rows], parameters, effects, seed))
         flat[:, rows] = values.mean(axis=0) if average else values
+    flat[:, unknown] = np.nan
     result.attrs["time_unit"] = design.layout.time_unit or ""
     return result.assign_coords(landmark=("subject", landmarks))
 
@@ -114,13 +127,15 @@ def predict_incidence(
     ----------
     visits, subjects
         Tables like those fitted, with no outcomes needed; or a ``JointData``; or nothing, for the
-        fit's own subjects. Visits after the landmark are ignored.
+        fit's own subjects. Visits and recorded periods after the landmark are ignored.
     landmark
         One time, or a Series or dict of times by id.
     times
         Counted from time zero, or from each landmark if ``relative``.
     periods
-        Hazard covariates that change, as in ``JointData``. Each patient's last row carries on.
+        Hazard covariates that change, as in ``JointData``, as far ahead as they are known at the
+        landmark. Each patient's last row carries on. With tables, it holds their past too. With a
+        ``JointData`` or the fit's own subjects, it takes over from their record at the landmark.
     draws
         How many evenly spaced posterior draws to use: 1,000 by default.
     average

@@ -8,6 +8,7 @@ import xarray as xr
 
 from pmjoint.arguments import choose
 from pmjoint.data import Histories
+from pmjoint.data.rounding import lower_bound, snapped
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.reading import read
 from pmjoint.design.variables import cholesky_factor, move_baselines
@@ -38,8 +39,11 @@ def _read_profiles(fit: Fit, profiles: Any) -> tuple[Cohort, Any]:
 def _follow_up_times(fit: Fit, times: Any) -> np.ndarray:
     start, end = fit.design.span
     times = np.linspace(start, end, 201)[1:] if times is None else as_times(times)
+    times = snapped(times, start, end)
     if times.min() < start:
-        raise SpecError(f"Time {times.min():g} is before the fit's follow-up starts, at {start:g}.")
+        raise SpecError(
+            f"Time {times.min():g} is before the fit's follow-up starts, at {lower_bound(start)}."
+        )
     check_reach(fit, times.max(), stacklevel=3)
     return times
 

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pmjoint.data import Histories, JointData, label_key, some
+from pmjoint.data.rounding import lower_bound, snapped, upper_bound
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.reading import read
 from pmjoint.errors import DataError, ExtrapolationWarning, SpecError
@@ -20,13 +21,12 @@ FURTHEST = 100
 
 
 def read_patients(fit: Fit, visits: Any, subjects: Any, periods: Any) -> Cohort:
-    """Two tables, one long one, a ``JointData``, or nothing for the fit's own subjects."""
+    """Two tables, one long one, a ``JointData``, or nothing for the fit's own subjects.
+
+    Only tables take their periods from ``periods``. The others have recorded ones.
+    """
     fit.refuse_added_terms("A prediction")
     design, layout = fit.design, fit.design.layout
-    if periods is not None and (
-        isinstance(visits, Histories) or (visits is None and subjects is None)
-    ):
-        raise SpecError("periods= goes with tables of visits and subjects.")
     if visits is None and subjects is None:
         return fit.cohort
     data = visits if isinstance(visits, Histories) else Histories(visits, subjects, layout, periods)
@@ -63,36 +63,26 @@ def read_landmarks(fit: Fit, landmark: Any, ids: np.ndarray) -> np.ndarray:
         raise SpecError(
             "Every landmark must be a finite number, in the fit's unit of time."
         ) from None
+    values = snapped(values, *fit.design.span)
     if (early := values < fit.design.span[0]).any():
         raise SpecError(
             f"The landmark of id {some(ids[early])} is before the fit's follow-up starts, at "
-            f"{fit.design.span[0]:g}."
+            f"{lower_bound(fit.design.span[0])}."
         )
-    return values.copy()
-
-
-def as_known(fit: Fit, cohort: Cohort, landmarks: np.ndarray) -> Cohort:
-    """Covariates from visits stay at their values at the landmark. Periods are known ahead."""
-    formulas = [text for text, source in fit.design.changing.items() if source == "visits"]
-    for steps in (cohort.steps[m.spec.covariates] for m in fit.design.markers if m.drifts):  # type: ignore[index]
-        if (late := steps.time[steps.is_first()] > landmarks).any():
-            raise DataError(
-                f"Id {some(cohort.ids[late])} has no visit by the landmark, so the covariates that "
-                "change between visits are not known."
-            )
-    return cohort.known_by(formulas, landmarks)
+    return values
 
 
 def check_reach(fit: Fit, latest: float, stacklevel: int) -> None:
     start, end = fit.design.span
     if latest > start + FURTHEST * (end - start):
         raise SpecError(
-            f"Time {latest:g} is far beyond the follow-up, which ends at {end:g}. Check its unit."
+            f"Time {latest:g} is far beyond the follow-up, which ends at {upper_bound(end)}. "
+            "Check its unit."
         )
     if latest > end * (1 + 1e-9):
         warnings.warn(
-            f"Time {latest:g} is past the last follow-up, {end:g}. Piecewise and spline baselines "
-            "keep their last value there; other baselines and the markers' curves carry on.",
+            f"Time {latest:g} is past the last follow-up, {upper_bound(end)}. Piecewise and spline "
+            "baselines keep their last value there; other baselines and the markers' curves carry on.",
             ExtrapolationWarning,
             stacklevel=stacklevel + 1,
         )

@@ -14,6 +14,7 @@ from pmjoint.arguments import require_count, require_probability
 from pmjoint.data import JointData, label_key
 from pmjoint.errors import SpecError
 from pmjoint.prediction.patients import predict_incidence
+from pmjoint.prediction.plans import read_plan
 from pmjoint.spec import JointSpec
 from pmjoint.workflows.running import diagnostics, fit_quietly, run_all, seeded, warn_unconverged
 
@@ -36,6 +37,7 @@ def cross_validate(
     *,
     landmark: Any,
     horizon: Any,
+    periods: pd.DataFrame | None = None,
     folds: int = 5,
     bootstrap: int = 1_000,
     prob: float = 0.95,
@@ -49,15 +51,20 @@ def cross_validate(
     ``landmark`` and ``horizon`` are numbers, or lists that pair up; every pair uses the same fits.
     Folds are balanced by outcome, and depend only on the data and the seed. The held-out risks
     are pooled and scored once. If a fold fails, its subjects are left out, with a warning.
+    ``periods`` is as for `auc`: only the held-out predictions read it.
     """
     require_count("folds", folds, 2, data.n_subjects)
     require_count("bootstrap", bootstrap, 0, 100_000)
     require_probability(prob)
     windows = _windows(spec, data, landmark, horizon)
+    if periods is not None:  # a faulty table fails before any fit
+        read_plan(periods, data.subset(np.any(list(windows.values()), axis=0)))
     rng = get_random_generator(random_seed)
     fold = np.empty(data.n_subjects, int)
     fold[np.lexsort((rng.random(len(fold)), data.outcome))] = 1 + np.arange(len(fold)) % folds
-    jobs: Any = {k: (spec, data, fold == k, windows, sample_kwargs) for k in range(1, folds + 1)}
+    jobs: Any = {
+        k: (spec, data, fold == k, windows, periods, sample_kwargs) for k in range(1, folds + 1)
+    }
     results = run_all(_held_out, seeded(jobs, rng), executor, progressbar)
     checks = {k: found for k, (_, found) in results.finished.items()}
     warn_unconverged({k: found["converged"] for k, found in checks.items()})
@@ -108,6 +115,7 @@ def _held_out(
     data: JointData,
     held: np.ndarray,
     windows: dict[Any, np.ndarray],
+    periods: pd.DataFrame | None,
     options: dict[str, Any],
 ) -> tuple[dict[Any, pd.DataFrame], dict[str, Any]]:
     idata = fit_quietly(seed, spec, data.subset(~held), options | {"log_likelihood": False})
@@ -116,7 +124,7 @@ def _held_out(
         if (new := held & at_risk).any():
             risks = predict_incidence(
                 idata, data.subset(new), landmark=landmark, times=[horizon], average=True,
-                draws=DRAWS, random_seed=seed,
+                periods=periods, draws=DRAWS, random_seed=seed,
             )  # fmt: skip
             tables[landmark, horizon] = risks.isel(time=0).transpose("subject", "cause").to_pandas()
     return tables, diagnostics(idata)
