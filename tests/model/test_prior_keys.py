@@ -5,9 +5,9 @@ import pytest
 import pmjoint as pj
 from pmjoint import Prior
 from pmjoint.components.base import to_record
-from tests.model.test_priors import DATA, Y
 from tests.components.examples import EarlyRisk
 from tests.graphs import Graph
+from tests.model.test_priors import DATA, Y
 
 MINE = Prior("Weibull", alpha=2.5, beta=1.25)
 SPLINE = pj.PenalizedSpline([1, 2], population=True)
