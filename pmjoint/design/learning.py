@@ -12,6 +12,7 @@ from pmjoint.components.baselines import Piecewise
 from pmjoint.components.families import Ordinal
 from pmjoint.data import Coding, Histories, JointData, changes, label_of, some
 from pmjoint.data.rank import rank_problems
+from pmjoint.data.rounding import upper_bound
 from pmjoint.design.cohort import Cohort, Visits
 from pmjoint.design.markers import MarkerDesign, trials_formula
 from pmjoint.design.model import Design, formulas
@@ -127,7 +128,9 @@ def learn(spec: JointSpec, data: JointData) -> tuple[Design, Cohort]:
 def _origin(spec: JointSpec, data: JointData) -> float:
     earliest = 0.0 if data.entry is None else float(data.entry.min())
     if spec.origin is not None and not 0 <= spec.origin <= earliest:
-        raise SpecError(f"origin must lie between 0 and the earliest entry, {earliest:g}.")
+        raise SpecError(
+            f"origin must lie between 0 and the earliest entry, {upper_bound(earliest)}."
+        )
     return earliest if spec.origin is None else float(spec.origin)
 
 

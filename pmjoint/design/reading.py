@@ -8,6 +8,7 @@ import numpy as np
 from pmjoint.components.families import Ordinal
 from pmjoint.data import Histories, JointData, changes, label_key, label_of, some
 from pmjoint.data.periods import ROUNDING
+from pmjoint.data.rounding import upper_bound
 from pmjoint.design.cohort import Cohort, Visits
 from pmjoint.design.drift import Steps
 from pmjoint.design.model import Design
@@ -117,6 +118,7 @@ def _check_support(design: Design, cohort: Cohort) -> None:
 def _check_reach(design: Design, starts: np.ndarray, ids: np.ndarray) -> None:
     if (late := starts > design.span[0] * (1 + ROUNDING)).any():
         raise DataError(
-            f"The periods of id {some(ids[late])} start after the origin, {design.span[0]:g}, from "
-            'which the hazard runs. Extend them, or use JointSpec(..., entry="from_entry").'
+            f"The periods of id {some(ids[late])} start after the origin, "
+            f"{upper_bound(design.span[0])}, from which the hazard runs. Extend them, or use "
+            'JointSpec(..., entry="from_entry").'
         )

@@ -13,6 +13,7 @@ from pmjoint.arguments import choose, require_count, require_kind
 from pmjoint.build.setup import prepare
 from pmjoint.components.baselines import Piecewise
 from pmjoint.data import Histories, JointData, Layout, label_key
+from pmjoint.data.rounding import lower_bound
 from pmjoint.design.cohort import Visits
 from pmjoint.design.learning import learn, uncentred
 from pmjoint.design.model import Design
@@ -118,7 +119,7 @@ def simulate(
     cohort = cohort if starts is None else replace(cohort, entry=starts)
     if (cohort.entry < design.span[0]).any() or (limit < cohort.entry).any():
         raise SpecError(
-            f"Every entry must be between the origin, {design.span[0]:g}, and censoring."
+            f"Every entry must be between the origin, {lower_bound(design.span[0])}, and censoring."
         )
     outcomes = draw_outcomes(design, cohort, vector, limit, rng)
     if after_exit == "drop":
