@@ -46,7 +46,7 @@ class Family(Component):
         return {}
 
     def distribution(self, eta: np.ndarray, extras: Values, trials: np.ndarray) -> Any:
-        """A frozen scipy distribution, or something with its ``rvs`` and ``cdf``."""
+        """A frozen scipy distribution, or something with its ``rvs``, ``logcdf`` and ``logsf``."""
         raise NotImplementedError
 
     def mean(self, eta: np.ndarray, extras: Values, trials: np.ndarray) -> np.ndarray:
@@ -238,17 +238,26 @@ class Beta(Family):
 
 
 class _Ordered(NamedTuple):
-    """``below`` (..., cut) is the chance of lying at or under each level but the last."""
+    """``logits`` (..., cut) is the log odds of lying at or under each level but the last."""
 
-    below: np.ndarray
+    logits: np.ndarray
+
+    @property
+    def below(self) -> np.ndarray:
+        return special.expit(self.logits)
 
     def rvs(self, size: Any, random_state: np.random.Generator) -> np.ndarray:
         return 1 + (random_state.random(size)[..., None] > self.below).sum(axis=-1)
 
-    def cdf(self, values: np.ndarray) -> np.ndarray:
-        padded = np.concatenate(
-            [0 * self.below[..., :1], self.below, 0 * self.below[..., :1] + 1], -1
-        )
+    def logcdf(self, values: np.ndarray) -> np.ndarray:
+        return special.log_expit(self._logit(values))
+
+    def logsf(self, values: np.ndarray) -> np.ndarray:
+        return special.log_expit(-self._logit(values))
+
+    def _logit(self, values: np.ndarray) -> np.ndarray:
+        end = np.full_like(self.logits[..., :1], np.inf)
+        padded = np.concatenate([-end, self.logits, end], axis=-1)
         return np.take_along_axis(padded, values.astype(int)[..., None], -1)[..., 0]
 
 
@@ -292,7 +301,7 @@ class Ordinal(_Counts):
     def distribution(self, eta: np.ndarray, extras: Values, trials: np.ndarray) -> _Ordered:
         cuts = np.cumsum(extras["gaps"], axis=-1)
         cuts = np.concatenate([0 * cuts[..., :1], cuts], axis=-1)
-        return _Ordered(special.expit(cuts - np.asarray(eta)[..., None]))
+        return _Ordered(cuts - np.asarray(eta)[..., None])
 
     def mean(self, eta: np.ndarray, extras: Values, trials: np.ndarray) -> np.ndarray:
         return 1 + (1 - self.distribution(eta, extras, trials).below).sum(axis=-1)
