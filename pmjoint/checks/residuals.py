@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from pymc.util import RandomState, get_random_generator
-from scipy.special import ndtri
 
+from pmjoint.checks.normal_scores import normal_scores
 from pmjoint.design.cohort import Cohort
 from pmjoint.numerics.effects import EffectSampler, common_noise
 from pmjoint.numerics.hazards import cause_chances
@@ -69,11 +69,12 @@ def marker_residuals(
         curves, drawn = (part.curves(cohort, design.states(*some), *at) for some in (many, one))
         trials = part.trials(cohort, *at)
         fitted = family.mean(curves, design.extras(part, many.parameters), trials).mean(axis=0)
-        distribution = family.distribution(drawn[0], design.extras(part, fit.centre), trials)
-        quantiles = rng.uniform(*map(distribution.cdf, family.bracket(visits.value)))
+        extras, shares = design.extras(part, fit.centre), rng.random(len(visits.value))
         columns = {"time": visits.time, "observed": visits.value, "fitted": fitted}
         columns["residual"] = visits.value - fitted
-        columns["standardised"] = ndtri(np.clip(quantiles, 1e-15, 1 - 1e-15))
+        columns["standardised"] = normal_scores(
+            family, visits.value, drawn[0], extras, trials, shares
+        )
         tables.append(pd.DataFrame(columns, cohort.ids[visits.subject]))
     return pd.concat(tables).rename_axis(design.layout.id)
 
