@@ -6,15 +6,13 @@ import numpy as np
 
 from pmjoint.design.cohort import Cohort, Visits
 from pmjoint.design.model import Design
-from pmjoint.design.variables import cholesky_factor
-from pmjoint.errors import SpecError
 from pmjoint.numerics.hazards import SubjectHazard
 from pmjoint.numerics.quadrature import Grid, time_grid
+from pmjoint.simulation.survivors import effects_at_entry
 
 CENSORED = -1
 _ORDER, _PARTS = 8, 8
 _SOLVED_AT_ONCE = 5_000
-_MOST_REDRAWS = 2_000
 
 
 class Outcomes(NamedTuple):
@@ -30,29 +28,17 @@ def draw_outcomes(
     censoring: np.ndarray,
     rng: np.random.Generator,
 ) -> Outcomes:
-    """Each subject is drawn again until they are event-free at entry, as a real cohort's are."""
-    n, factor = len(cohort), cholesky_factor(design, parameters)
-    outcomes = Outcomes(np.empty((n, design.n_effects)), np.empty(n), np.empty(n, int))
+    """Effects given that each subject is event-free at entry, and then their events from entry on."""
     grids = [time_grid(hazard, _ORDER, censoring.max(), _PARTS) for hazard in design.hazards]
-    from_entry, waiting = design.spec.entry == "from_entry", np.arange(n)
-    for _ in range(_MOST_REDRAWS):
-        some, limit = cohort.take(waiting), censoring[waiting]
-        effects = rng.standard_normal((len(some), design.n_effects)) @ factor.T
-        start = some.entry if from_entry else np.full(len(some), design.span[0])
-        hazards = SubjectHazard.means(design, some, parameters[None], effects[None])
-        exit, cause = limit.copy(), np.full(len(some), CENSORED)
-        for k, (hazard, grid) in enumerate(zip(hazards, grids, strict=True)):
-            time = _event_times(hazard, grid, start, exit, rng.standard_exponential(len(some)))
-            exit, cause = np.minimum(time, exit), np.where(time < exit, k, cause)
-        outcomes.effects[waiting] = effects
-        outcomes.exit[waiting] = exit
-        outcomes.cause[waiting] = cause
-        waiting = waiting[(exit <= some.entry) & (cause != CENSORED)]
-        if not len(waiting):
-            return outcomes
-    raise SpecError(
-        "Under these parameters some subjects almost never survive to their entry time."
-    )
+    effects = effects_at_entry(design, cohort, parameters, grids, rng)
+    hazards = SubjectHazard.means(design, cohort, parameters[None], effects[None])
+    exit, cause = censoring.copy(), np.full(len(cohort), CENSORED)
+    for k, (hazard, grid) in enumerate(zip(hazards, grids, strict=True)):
+        time = _event_times(hazard, grid, cohort.entry, exit, rng.standard_exponential(len(cohort)))
+        # Under a huge hazard the wait is lost in rounding, and an event needs some time at risk.
+        time = np.maximum(time, np.nextafter(cohort.entry, np.inf))
+        exit, cause = np.minimum(time, exit), np.where(time < exit, k, cause)
+    return Outcomes(effects, exit, cause)
 
 
 def _event_times(
