@@ -4,16 +4,22 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 from pymc.util import RandomState, get_random_generator
 
 from pmjoint.accuracy.unknown import CauseShares
 from pmjoint.arguments import require_count, require_probability
 from pmjoint.checks.nonparametric import aalen_johansen, followed_times
+from pmjoint.checks.risk_sets import RiskSets
 from pmjoint.components.families import Normal
+from pmjoint.data.rounding import lower_bound, upper_bound
 from pmjoint.design.cohort import Cohort, Visits
-from pmjoint.errors import FitError
+from pmjoint.errors import FitError, SpecError
 from pmjoint.posterior.fit import Fit
+from pmjoint.prediction.landmark import formulas_from
+from pmjoint.prediction.plans import with_plan
 from pmjoint.simulation.draws import Outcomes, draw_outcomes, draw_values
 from pmjoint.simulation.follow_up import censoring_like, schedule_like, until
 
@@ -22,8 +28,10 @@ _QUANTILES = (0.1, 0.5, 0.9)
 
 def check_incidence(
     idata: xr.DataTree,
-    times: Any = None,
+    times: ArrayLike | None = None,
     *,
+    start: float | None = None,
+    periods: pd.DataFrame | None = None,
     draws: int = 200,
     prob: float = 0.95,
     random_seed: RandomState = 0,
@@ -32,29 +40,48 @@ def check_incidence(
 
     The result has ``observed``, and the replicates' ``mean``, ``lower`` and ``upper``, by cause and
     time; ``replicated`` itself; and a ``p_value`` for each cause's whole curve. By default the
-    times run until 5% of the subjects are left.
+    times run until 5% of the subjects are left. The curves are for those event-free at ``start``,
+    as in `observed_incidence`; it is in the result's ``attrs``.
+
+    A replicated subject may outlive their recorded periods. ``periods`` says what would have
+    followed their exit; without it, their last row carries on.
     """
     fit, rng = Fit(idata), get_random_generator(random_seed)
     cohort = fit.cohort
     require_probability(prob)
-    if times is None:
-        times = np.linspace(cohort.entry.min(), np.quantile(cohort.exit, 0.95), 101)
-    times = followed_times(times, cohort.exit.max())
     if fit.design.spec.masking:
         raise FitError(
             "The nonparametric incidence assumes that masking does not depend on the cause."
         )
+    risk_sets = RiskSets(cohort.entry, cohort.exit)
+    stretch = risk_sets.stretch(start)
+    if times is None:
+        last = np.quantile(cohort.exit[cohort.exit >= stretch.start], 0.95)
+        times = np.linspace(stretch.start, last, 101)
+    labels, times = followed_times(times, np.r_[stretch.start, cohort.exit])
+    covered = stretch.holds(times)
+    if not covered.any():
+        raise SpecError(
+            f"The curves run from {lower_bound(stretch.start)} to {upper_bound(stretch.end)}. Give "
+            "times in that range, or another start=."
+        )
+    events = cohort.exit[cohort.possible.any(axis=1)]
+    risk_sets.warn_of_limits(stretch, start is not None, events, times)
+
+    def curves(exit: np.ndarray, possible: np.ndarray) -> np.ndarray:
+        return aalen_johansen(cohort.entry, exit, possible, times[covered], stretch.start)
+
     sets, chances = _masking(cohort)
     replicated = []
-    for _, outcomes in _studies(fit, draws, rng):
+    for _, outcomes in _studies(fit, _continued(fit, periods), draws, rng):
         known = outcomes.cause[:, None] == np.arange(sets.shape[1])
         # Causes are hidden as often as in the data, so the band has that noise too.
         which = (rng.random((len(known), 1)) >= (known @ chances).cumsum(axis=1)).sum(axis=1)
         possible = known | np.vstack([sets, np.zeros(sets.shape[1], bool)])[which]
-        replicated.append(aalen_johansen(cohort.entry, outcomes.exit, possible, times))
-    observed = aalen_johansen(cohort.entry, cohort.exit, cohort.possible, times)
-    coords = {"cause": list(fit.design.spec.causes), "time": times}
-    return _comparison(fit, observed, replicated, coords, prob)
+        replicated.append(curves(outcomes.exit, possible))
+    coords = {"cause": list(fit.design.spec.causes), "time": labels[covered]}
+    result = _comparison(fit, curves(cohort.exit, cohort.possible), replicated, coords, prob)
+    return result.reindex(time=labels).assign_attrs(start=stretch.start)
 
 
 def check_marker(
@@ -93,7 +120,7 @@ def check_marker(
         return np.array([np.quantile(g if len(g) else np.nan, _QUANTILES) for g in groups]).T
 
     replicated = []
-    for parameters, outcomes in _studies(fit, draws, rng):
+    for parameters, outcomes in _studies(fit, cohort, draws, rng):
         schedules = [
             until(schedule_like(cohort, visits, outcomes.exit), outcomes.exit)
             for visits in cohort.visits
@@ -108,15 +135,24 @@ def check_marker(
     return result.assign_attrs(marker=design.spec.markers[index].name)
 
 
+def _continued(fit: Fit, periods: pd.DataFrame | None) -> Cohort:
+    """The fit's subjects, following any ``periods`` after their exits."""
+    design, cohort = fit.design, fit.cohort
+    if periods is None:
+        return cohort
+    recorded = cohort.known_by(formulas_from(design, "periods"), cohort.exit)
+    return with_plan(design, recorded, cohort.exit, periods, None)
+
+
 def _studies(
-    fit: Fit, draws: int, rng: np.random.Generator
+    fit: Fit, cohort: Cohort, draws: int, rng: np.random.Generator
 ) -> Iterator[tuple[np.ndarray, Outcomes]]:
     """New effects, not the fitted ones: those have seen the outcomes, and would hide a poor fit."""
     fit.refuse_added_terms("A predictive check")
     require_count("draws", draws, 2, 100_000)
     for parameters in fit.spread(draws):
-        censoring = censoring_like(fit.cohort, rng)
-        yield parameters, draw_outcomes(fit.design, fit.cohort, parameters, censoring, rng)
+        censoring = censoring_like(cohort, rng)
+        yield parameters, draw_outcomes(fit.design, cohort, parameters, censoring, rng)
 
 
 def _masking(cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:

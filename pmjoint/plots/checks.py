@@ -23,7 +23,9 @@ def incidence_check(check: xr.Dataset, *, axes: Any = None) -> np.ndarray:
         ax.set(title=style.plain(one["cause"].item()), xlabel=style.time_label(check.time_unit))
         ax.set_ylim(bottom=0)
         style.legend(ax, loc="upper left")
-    axes[0].set_ylabel("Cumulative incidence")
+    start = check.attrs.get("start", 0)
+    given = f"\nif event-free at {start:g}" if start else ""
+    axes[0].set_ylabel(f"Cumulative incidence{given}")
     return axes
 
 

@@ -64,10 +64,8 @@ def prediction_updates(
     """A row of `prediction` for each landmark, on common scales. The axes are (landmark, 2)."""
     fit = Fit(idata)
     name, layout = fit.marker(marker).spec.name, fit.design.layout
-    if isinstance(visits, Histories):
-        everyone = visits
-    else:
-        everyone = Histories(visits, subjects, layout, periods)
+    has_record = isinstance(visits, Histories)
+    everyone = visits if has_record else Histories(visits, subjects, layout, periods)
     patient = _one(everyone, id)
     if not len(landmarks) or not max(landmarks) < horizon:
         raise SpecError("Every landmark must be before the horizon. Both count from time zero.")

@@ -93,6 +93,12 @@ def test_cross_validation_reads_only_a_plan(trial, monkeypatch, periods, spent):
     np.testing.assert_allclose(result.risks, -np.expm1(-spent))
 
 
+def test_replicated_subjects_who_outlive_their_record_follow_a_plan(trial):
+    check = pj.check_incidence(trial[1], [4], periods=PLAN, draws=200)
+    error = check["replicated"].std().item() / 200**0.5
+    assert check["mean"].item() == pytest.approx(-np.expm1(-0.3 * 2 - 0.1 * 2), abs=3 * error)
+
+
 def test_a_plan_that_cannot_be_followed_is_refused(trial):
     data, fit = trial
     options = {"landmark": 1, "horizon": 4}
