@@ -1,7 +1,6 @@
 """Fits as netCDF files. Nothing is pickled, and opening a file runs none of its content."""
 
 import os
-import uuid
 from pathlib import Path
 
 import xarray as xr
@@ -9,11 +8,14 @@ import xarray as xr
 from pmjoint.design.record import FORMAT_VERSION, RECORD
 from pmjoint.errors import FitError, SpecError, StorageError
 from pmjoint.posterior.fit import Fit
+from pmjoint.posterior.replacing import replacing
 from pmjoint.posterior.summary import reported_names
 
 
 def save(idata: xr.DataTree, path: str | os.PathLike, *, patient_data: bool = True) -> None:
     """Write a fit to a netCDF file. If that fails, any old file at ``path`` is left whole.
+
+    A save that is killed leaves a hidden file beside ``path``, until the next save to that path.
 
     A fit holds every subject's id, covariates, visits and outcome. With ``patient_data=False`` the
     file keeps only the population parameters and the model's description: enough for ``summary``
@@ -29,18 +31,11 @@ def save(idata: xr.DataTree, path: str | os.PathLike, *, patient_data: bool = Tr
             "constant_data": _alone(idata["constant_data"].to_dataset(), [RECORD]),
         })  # fmt: skip
     tree.attrs = {**tree.attrs, "pmjoint_format": FORMAT_VERSION}
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        # Creating it first gives the new file the old one's permissions before it holds any data.
-        temporary.touch(path.stat().st_mode if path.exists() else 0o666)
-        tree.to_netcdf(temporary, engine="h5netcdf")
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path)
+        with replacing(path) as temporary:
+            tree.to_netcdf(temporary, engine="h5netcdf")
     except (OSError, TypeError, ValueError) as error:
         raise StorageError(f"Could not save the fit to {path}: {error}") from error
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def _alone(data: xr.Dataset, names: list[str]) -> xr.Dataset:
