@@ -11,9 +11,10 @@ import numpy as np
 import pandas as pd
 
 from pmjoint.data.columns import Problems
+from pmjoint.data.contrasts import Product, full_rank_products
 from pmjoint.data.evaluation import Evaluator
 from pmjoint.data.expressions import Expression
-from pmjoint.data.formula import Term, check_formula, terms_of
+from pmjoint.data.formula import check_formula, terms_of
 from pmjoint.data.labels import label_key, quoted
 from pmjoint.data.rank import rank_problems
 from pmjoint.errors import DataError, SpecError
@@ -71,28 +72,34 @@ class Coding:
     @cached_property
     def names(self) -> tuple[str, ...]:
         """One label per matrix column, such as ``age:sex[female]``. There is no intercept."""
-        labels = [[self._labels(f, term) for f in term] for term in terms_of(self.formula)]
-        if sum(math.prod(map(len, term)) for term in labels) > MAX_COLUMNS:
-            raise SpecError(f"{self.formula!r} gives more than {MAX_COLUMNS:,} coefficients.")
-        names = pd.Index([":".join(parts) for term in labels for parts in product(*term)])
+        labels = [[self._labels(part, group) for part in group.parts] for group in self._products]
+        self._limit_columns(sum(math.prod(map(len, group)) for group in labels))
+        names = pd.Index([":".join(parts) for group in labels for parts in product(*group)])
         if names.has_duplicates:
             raise SpecError(
                 f"{self.formula!r} gives the term {quoted(names[names.duplicated()])} twice."
             )
         return tuple(names)
 
-    def _labels(self, factor: Expression, term: Term) -> list[str]:
+    @cached_property
+    def _products(self) -> list[Product]:
+        terms = terms_of(self.formula)
+        factors = {factor for factor in _factors(self.formula) if factor.text in self.levels}
+        for term in terms:
+            # Each subset of a term's factors needs a column, and there may be too many to list.
+            self._limit_columns(2 ** len(factors.intersection(term)) - 1)
+        return list(full_rank_products(terms, factors))
+
+    def _limit_columns(self, count: int) -> None:
+        if count > MAX_COLUMNS:
+            raise SpecError(f"{self.formula!r} gives more than {MAX_COLUMNS:,} coefficients.")
+
+    def _labels(self, factor: Expression, group: Product) -> list[str]:
         name = factor.column or factor.text
         if factor.text in self.levels:
-            return [f"{name}[{level}]" for level in self._coded_levels(factor, term)]
+            first = 0 if factor in group.with_reference else 1
+            return [f"{name}[{level}]" for level in self.levels[factor.text][first:]]
         return [f"{name}[{k + 1}]" for k in range(factor.width)] if factor.width else [name]
-
-    def _coded_levels(self, factor: Expression, term: Term) -> tuple[str, ...]:
-        # The reference is implied only if the rest of the term is in the model: age:sex alone
-        # has a slope for each sex.
-        rest = set(term) - {factor}
-        implied = not rest or any(rest == set(other) for other in terms_of(self.formula))
-        return self.levels[factor.text][1:] if implied else self.levels[factor.text]
 
     def apply(self, frame: pd.DataFrame, ids: Any = None) -> np.ndarray:
         """The float64 matrix (row, name). ``ids``, one per row, are only for messages."""
@@ -105,8 +112,8 @@ class Coding:
         }
         evaluator.problems.check()
         columns = []
-        for term in terms_of(self.formula):
-            parts = [blocks[f].T[-len(self._labels(f, term)) :] for f in term]
+        for group in self._products:
+            parts = [blocks[f].T[-len(self._labels(f, group)) :] for f in group.parts]
             with np.errstate(over="ignore", invalid="ignore"):
                 columns += [math.prod(factors) for factors in product(*parts)]
         for name, values in zip(self.names, columns, strict=True):
