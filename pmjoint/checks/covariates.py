@@ -27,7 +27,7 @@ def covariate_table(
     labels = outcome_labels(data)
     groups = [data.outcome == label for label in labels]
     rows = {("subjects", "n"): [f"{group.sum():,}" for group in groups]}
-    for name, values in data.subject_covariates(columns).items():
+    for name, values in data.settled_covariates(columns).items():
         if values.dtype.kind == "f" and values.nunique() > 2:
             rows[name, "mean (SD)"] = [
                 f"{values[g].mean():.{digits}f} ({values[g].std():.{digits}f})" for g in groups

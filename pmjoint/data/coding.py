@@ -15,7 +15,8 @@ from pmjoint.data.contrasts import Product, full_rank_products
 from pmjoint.data.evaluation import Evaluator
 from pmjoint.data.expressions import Expression
 from pmjoint.data.formula import check_formula, terms_of
-from pmjoint.data.labels import label_key, quoted
+from pmjoint.data.labels import quoted
+from pmjoint.data.levels import level_key
 from pmjoint.data.rank import rank_problems
 from pmjoint.errors import DataError, SpecError
 
@@ -175,7 +176,7 @@ def _valid_levels(formula: str, levels: dict[Any, Any]) -> bool:
     required = {factor.text for factor in _factors(formula) if factor.is_factor}
     allowed = {factor.text for factor in _factors(formula) if factor.column is not None}
     return required <= set(levels) <= allowed and all(
-        _is_list(labels, str) and 2 <= len(set(map(label_key, labels)) - {""}) == len(labels)
+        _is_list(labels, str) and 2 <= len(set(map(level_key, labels)) - {""}) == len(labels)
         for labels in levels.values()
     )
 

@@ -1,6 +1,7 @@
 """One column of a user's table, read as numbers or as labels."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pmjoint.data.labels import NUMBER, key_order, label_key, label_of, quoted, some
+from pmjoint.data.levels import case_twins, level_key, twins_problems
 from pmjoint.errors import DataError
 
 _YES_NO = {"yes": 1.0, "no": 0.0, "true": 1.0, "false": 0.0}
@@ -64,6 +66,10 @@ class Column:
     def is_numeric(self) -> bool:
         return self.values.dtype.kind in "biuf"
 
+    @property
+    def is_categorical(self) -> bool:
+        return isinstance(self.values.dtype, pd.CategoricalDtype)
+
     @cached_property
     def blank(self) -> np.ndarray:
         if self.is_numeric:
@@ -99,24 +105,36 @@ class Column:
         return numbers
 
     def labels(self) -> pd.Categorical:
-        """The labels in use, each in its commonest spelling, in a Categorical's order or sorted."""
+        """The labels in use, whatever their letter case, each in its commonest spelling."""
+        return self._grouped(label_key)
+
+    def levels(self) -> pd.Categorical:
+        """The labels in use, with those that differ in letter case kept apart."""
+        return self._grouped(level_key)
+
+    def _grouped(self, key_of: Callable[[object], str]) -> pd.Categorical:
+        """One category for each key, in a Categorical's order or sorted."""
         codes, texts = self.distinct
-        keys = [label_key(text) for text in texts]
+        keys = [key_of(text) for text in texts]
         counts = np.bincount(codes, minlength=len(texts))
         # Rarest first, so that the commonest spelling is written last; ties go to lower case.
         spelling = {key: text for _, text, key in sorted(zip(counts, texts, keys, strict=True))}
         del spelling[""]
-        if isinstance(self.values.dtype, pd.CategoricalDtype):
-            declared = dict.fromkeys(map(label_key, self.values.cat.categories.astype(object)))
+        if self.is_categorical:
+            declared = dict.fromkeys(map(key_of, self.values.cat.categories.astype(object)))
             order = [key for key in declared if key in spelling]
         else:
-            order = sorted(spelling, key=key_order)
+            order = sorted(spelling, key=lambda key: (key_order(label_key(key)), key))
         position = {key: index for index, key in enumerate(order)}
         recode = np.array([position.get(key, -1) for key in keys])
         return pd.Categorical.from_codes(recode[codes], [spelling[key] for key in order])
 
     def covariate(self) -> np.ndarray | pd.Categorical:
-        """Numbers or labels, whichever the column holds. Misread numbers never become labels."""
+        """Float64 or levels, whichever the column holds. Misread numbers never become levels.
+
+        Levels are a Categorical, except that text stays text if letter case alone tells some of it
+        apart: whoever uses it must then decide, and can see that the user has not.
+        """
         if self.is_numeric:
             return self.numbers()
         if self.values.dtype.kind in "mM":
@@ -124,8 +142,11 @@ class Column:
         texts = [text for text in self.distinct[1] if text]
         if all(text.casefold() in ("true", "false") for text in texts):
             return self.numbers()
-        if isinstance(self.values.dtype, pd.CategoricalDtype) or not self._meant_as_numbers():
-            return self.labels()
+        if self.is_categorical:
+            return self.levels()
+        if not self._meant_as_numbers():
+            levels = self.levels()
+            return np.asarray(levels, dtype=object) if case_twins(texts) else levels
         return self.numbers(
             remedy=f"{_AS_NUMBERS} If they are groups, convert it with .astype('category')."
         )
@@ -142,24 +163,29 @@ class Column:
             numbered.sum() > MOST_NUMBERED_LABELS or any(map(WRITTEN_NUMBER.fullmatch, texts))
         )
 
-    def comparable(self) -> np.ndarray:
+    def undeclared_twins(self) -> list[str]:
+        """A message if letter case alone tells some labels apart, and they are plain text."""
+        return [] if self.is_categorical else twins_problems(self.name, self.distinct[1])
+
+    def comparable(self, *, any_case: bool = False) -> np.ndarray:
         """Float64 that is equal where the values mean the same, and NaN where they are blank."""
         if self.is_numeric:
             return self._floats()
-        dated = self.values.dtype.kind in "mM"
-        codes = pd.factorize(self.values)[0] if dated else self.labels().codes
+        if self.values.dtype.kind in "mM":
+            codes = pd.factorize(self.values)[0]
+        else:
+            codes = (self.labels() if any_case else self.levels()).codes
         return np.where(codes < 0, np.nan, codes)
 
-    def varies(self) -> bool:
+    def varies(self, *, any_case: bool = False) -> bool:
         """Whether any subject has two different values, blanks aside."""
-        return bool(self._collapse(self.comparable())[1].any())
+        return bool(self._collapse(self.comparable(any_case=any_case))[1].any())
 
-    def per_subject(self, numbers: np.ndarray) -> np.ndarray:
+    def per_subject(self, numbers: np.ndarray, advice: str = "") -> np.ndarray:
         """Each subject's one value among ``numbers`` (one per row), NaN if they have none."""
         single, differs = self._collapse(numbers)
-        self.report(
-            differs, "varies between one subject's rows", "It must have one value per subject."
-        )
+        remedy = f"It must have one value per subject. {advice}".strip()
+        self.report(differs, "varies between one subject's rows", remedy)
         single[self.owner[differs]] = np.nan
         return single
 
@@ -173,9 +199,14 @@ class Column:
         """`covariate`, with one value per subject and no blanks."""
         self.require()
         values = self.covariate()
-        if isinstance(values, np.ndarray):
-            return self.per_subject(values)
-        codes = self.per_subject(np.where(values.codes < 0, np.nan, values.codes))
-        return pd.Categorical.from_codes(
-            np.nan_to_num(codes, nan=-1).astype(int), values.categories
+        advice = "A hazard's covariate that changes over follow-up goes in periods=."
+        if values.dtype.kind == "f":
+            return self.per_subject(np.asarray(values), advice)
+        if self.varies() and not self.varies(any_case=True):
+            self.problems.extend(self.undeclared_twins())
+        levels = self.levels()
+        codes = self.per_subject(np.where(levels.codes < 0, np.nan, levels.codes), advice)
+        single = pd.Categorical.from_codes(
+            np.nan_to_num(codes, nan=-1).astype(int), levels.categories
         )
+        return single if isinstance(values, pd.Categorical) else np.asarray(single, dtype=object)

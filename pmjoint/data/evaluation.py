@@ -8,7 +8,8 @@ import pandas as pd
 
 from pmjoint.data.columns import MOST_NUMBERED_LABELS, WRITTEN_NUMBER, Column, Problems
 from pmjoint.data.expressions import Expression
-from pmjoint.data.labels import label_key, quoted, some
+from pmjoint.data.labels import quoted, some
+from pmjoint.data.levels import level_codes
 from pmjoint.data.tables import absent, find
 
 MAX_LEVELS = 200
@@ -42,9 +43,11 @@ class Evaluator:
         if factor.column is None:
             return None
         column = self._columns[factor.column]
-        if not factor.is_factor and isinstance(column.covariate(), np.ndarray):
+        if not factor.is_factor and column.covariate().dtype.kind == "f":
             return None
-        levels = list(column.labels().categories)
+        if not factor.is_factor:
+            self.problems += column.undeclared_twins()
+        levels = list(column.levels().categories)
         if len(levels) == 1:
             self.problems.append(f"Term {column.name!r} is constant ({quoted(levels)}). Remove it.")
         numbered = [level for level in levels if WRITTEN_NUMBER.fullmatch(level)]
@@ -60,20 +63,20 @@ class Evaluator:
                 f"factor may have {MAX_LEVELS}. Merge levels, or convert it to numbers."
             )
         if factor.reference is not None:
-            reference = label_key(factor.reference)
-            if reference not in map(label_key, levels):
+            reference = level_codes([factor.reference], levels)[0]
+            if reference >= 0:
+                levels.insert(0, levels.pop(reference))
+            else:
                 self.problems.append(
                     f"The reference in {factor.text} is not among the levels {quoted(levels)}."
                 )
-            levels.sort(key=lambda level: label_key(level) != reference)
         return tuple(levels)
 
     def indicators(self, factor: Expression, levels: Sequence[str]) -> np.ndarray:
         """1 where a row has a level, else 0: (row, level)."""
         column = self._columns[str(factor.column)]
-        position = {label_key(level): index for index, level in enumerate(levels)}
         codes, texts = column.distinct
-        level = np.array([position.get(label_key(text), -1) for text in texts])[codes]
+        level = level_codes(texts, levels)[codes]
         column.report(
             (level < 0) & ~column.blank,
             "has a level that the fitted data did not have",

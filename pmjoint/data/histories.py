@@ -12,6 +12,7 @@ from pmjoint.data.columns import Column, Problems
 from pmjoint.data.ids import index_subjects, join_visits
 from pmjoint.data.labels import quoted, some
 from pmjoint.data.layout import Layout
+from pmjoint.data.levels import twins_problems
 from pmjoint.data.periods import Periods, read_periods
 from pmjoint.data.tables import Rows, absent, as_frame, find
 from pmjoint.data.times import Clock
@@ -114,7 +115,7 @@ class Histories:
         rows, columns = self._subjects, {}
         for name, values in rows.frame.items():
             column = Column(str(name), values, rows.ids, rows.owner, Problems())
-            if len(values) == self.n_subjects or not column.varies():
+            if len(values) == self.n_subjects or not column.varies(any_case=True):
                 filled_first = np.lexsort((values.isna().to_numpy(), rows.owner))
                 first = np.searchsorted(rows.owner[filled_first], np.arange(self.n_subjects))
                 columns[name] = values.take(filled_first[first]).reset_index(drop=True)
@@ -132,7 +133,7 @@ class Histories:
     def marker_labels(self, name: str) -> np.ndarray:
         """A marker's label at each visit, None where blank."""
         problems = Problems()
-        labels = self._marker_column(name, problems).labels()
+        labels = self._marker_column(name, problems).levels()
         problems.check()
         return np.array([*labels.categories, None], dtype=object)[labels.codes]
 
@@ -161,7 +162,8 @@ class Histories:
     def subject_covariates(self, columns: Iterable[str]) -> pd.DataFrame:
         """One row per subject: float64, or a Categorical whose first category is the reference.
 
-        A column comes from the subject table if it is there, and otherwise from the visits.
+        Text stays text if some of it differs only in letter case. A column comes from the subject
+        table if it is there, and otherwise from the visits.
         """
         problems = Problems()
         values = {
@@ -169,6 +171,15 @@ class Histories:
         }
         problems.check()
         return pd.DataFrame(values, index=pd.RangeIndex(self.n_subjects))
+
+    def settled_covariates(self, columns: Iterable[str]) -> pd.DataFrame:
+        """`subject_covariates` for use without a formula, so with no ``C()`` to declare levels."""
+        frame, problems = self.subject_covariates(columns), Problems()
+        for name, values in frame.items():
+            if values.dtype.kind != "f" and not isinstance(values.dtype, pd.CategoricalDtype):
+                problems += twins_problems(str(name), values.unique())
+        problems.check()
+        return frame
 
     def _subject_covariate(self, name: str, problems: Problems) -> np.ndarray | pd.Categorical:
         if self._subjects.has(name):

@@ -24,12 +24,12 @@ MAX_BASELINE_TERMS = 1_000
 
 def uncentred(spec: JointSpec, data: Histories, span: tuple[float, float]) -> Design:
     """A design whose reference subject has every term at zero. ``spec`` must be resolved."""
-    strata = [hazard.strata for hazard in spec.hazards if hazard.strata]
     changing, trials = _changing(spec, data), set(map(trials_formula, spec.markers))
     columns = [
         c for text in formulas(spec) if text not in changing for c in Coding.columns_of(text)
     ]
-    frame, codings = data.subject_covariates(dict.fromkeys([*columns, *strata])), {}
+    frame, codings = data.subject_covariates(dict.fromkeys(columns)), {}
+    strata = data.settled_covariates(hazard.strata for hazard in spec.hazards if hazard.strata)
     for text in formulas(spec):
         rows = (
             changes(data, Coding.columns_of(text), changing[text]).frame
@@ -42,7 +42,7 @@ def uncentred(spec: JointSpec, data: Histories, span: tuple[float, float]) -> De
         data.layout,
         codings,
         {text: np.zeros(len(coding.names)) for text, coding in codings.items()},
-        {name: tuple(map(label_of, frame[name].factorize(sort=True)[1])) for name in strata},
+        {name: tuple(map(label_of, strata[name].factorize(sort=True)[1])) for name in strata},
         ((0.0, 1.0),) * len(spec.markers),
         tuple((0.0,) * len(hazard.links) for hazard in spec.hazards),
         span,

@@ -1,12 +1,14 @@
 """Code any subjects as the training ones were."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from pmjoint.components.families import Ordinal
-from pmjoint.data import Histories, JointData, changes, label_key, label_of, some
+from pmjoint.data import Histories, JointData, changes, label_of, some
+from pmjoint.data.levels import level_codes
 from pmjoint.data.periods import ROUNDING
 from pmjoint.design.cohort import Cohort, Visits
 from pmjoint.design.drift import Steps
@@ -82,10 +84,9 @@ def coded_visits(data: Histories, marker: Marker) -> Visits:
     return Visits(data.visit_subject[seen], data.visit_time[seen], codes)
 
 
-def _codes(labels: np.ndarray, levels: Any) -> np.ndarray:
-    known = {label_key(level): code for code, level in enumerate(levels)}
+def _codes(labels: np.ndarray, levels: Sequence[object]) -> np.ndarray:
     found, index = np.unique(labels, return_inverse=True)
-    return np.array([known.get(label_key(label), -1) for label in found], int)[index]
+    return level_codes(found.tolist(), levels)[index]
 
 
 def _stratum(name: str, levels: tuple[str, ...], values: Any, ids: np.ndarray) -> np.ndarray:

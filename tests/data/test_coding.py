@@ -224,7 +224,7 @@ def test_hundreds_of_listed_columns():
         {"formula": "I(print('edited'))"},
         {"formula": "C(arm) + cr(age, 3)"},
         {"levels": {}},
-        {"levels": {"C(arm)": ["a", "A"]}},
+        {"levels": {"C(arm)": ["a", "a"]}},
         {"states": {"cr(age, 2)": [3.0, 2.0, 1.0]}},
         {"states": {"cr(age, 2)": [1.0, 2.0, float("inf")]}},
         {"states": None},

@@ -18,7 +18,7 @@ def test_yes_no_markers(study):
 
 def test_marker_labels(study):
     study.visits["grade"] = ["mild", "Mild ", None, 2.0, "2", "mild", " ", "severe"]
-    expected = ["mild", "mild", None, "2", "2", "mild", None, "severe"]
+    expected = ["mild", "Mild", None, "2", "2", "mild", None, "severe"]
     assert study.read().marker_labels("grade").tolist() == expected
 
 

@@ -126,8 +126,8 @@ def test_cause_labels(study, labels, censored, unknown, causes):
     assert study.is_clean(study.read(censored=censored, unknown=unknown), causes)
 
 
-def test_stray_spaces_and_letter_case_in_a_factor(study):
-    study.subjects["sex"] = ["male", " female", "Female", "MALE\xa0", "female"]
+def test_stray_spaces_in_a_factor(study):
+    study.subjects["sex"] = ["male", " female", "female ", "male\xa0", "female"]
     assert study.is_clean(study.read())
 
 
