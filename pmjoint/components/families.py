@@ -8,7 +8,8 @@ from scipy import special
 
 from pmjoint.arguments import require_count
 from pmjoint.components.priors import Component, Prior, half_normal
-from pmjoint.data import label_key, label_of
+from pmjoint.data import label_of
+from pmjoint.data.levels import level_key
 from pmjoint.errors import SpecError
 
 MAX_LEVELS = 50
@@ -268,7 +269,7 @@ class Ordinal(_Counts):
         if self.levels is not None:
             self.normalise("levels", tuple(map(label_of, self.levels)))
             require_count("The number of levels", len(self.levels), 3, MAX_LEVELS)
-            if len(set(map(label_key, self.levels))) < len(self.levels):
+            if len(set(map(level_key, self.levels))) < len(self.levels):
                 raise SpecError(f"Ordinal has a level twice: {self.levels}.")
 
     def resolve(self, labels: Sequence[str]) -> Self:
