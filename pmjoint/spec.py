@@ -25,8 +25,9 @@ MAX_EFFECTS = 40
 class Marker(Component):
     """A repeated measurement: the column ``name``, with a curve for each subject.
 
-    ``covariates`` is a formula or a list of columns. ``priors`` may set ``"coef"``, ``"coef[age]"``
-    and any prior of the trajectory or family.
+    ``covariates`` is a formula or a list of columns. A term ``offset(log(exposure))`` is added to
+    the curve at each visit, with no coefficient; associations read the curve without it.
+    ``priors`` may set ``"coef"``, ``"coef[age]"`` and any prior of the trajectory or family.
     """
 
     name: str
@@ -42,7 +43,7 @@ class Marker(Component):
             raise SpecError(
                 "Families are compiled into the likelihood, so they cannot be subclassed."
             )
-        self.normalise("covariates", check_formula(self.covariates))
+        self.normalise("covariates", check_formula(self.covariates, allow_offset=True))
 
     def valid_priors(self) -> tuple[str, ...]:
         names = ("coef", *self.trajectory.valid_priors(), *self.family.valid_priors())

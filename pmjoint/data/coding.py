@@ -28,7 +28,8 @@ class Coding:
     """A formula with what it learnt from the training data. Make one with `learn`.
 
     ``levels`` holds each factor's levels, reference first, and ``states`` each transform's
-    centre or knots, both by the text of that part of the formula.
+    centre or knots, both by the text of that part of the formula. An ``offset()`` has no
+    coefficient, so it is no part of the coding.
     """
 
     formula: str
@@ -41,7 +42,7 @@ class Coding:
     @staticmethod
     def columns_of(formula: str | Sequence[str]) -> tuple[str, ...]:
         """The data columns that a formula needs."""
-        parts = _parts(check_formula(formula))
+        parts = _parts(check_formula(formula, allow_offset=True))
         return tuple(dict.fromkeys(part.column for part in parts if part.column is not None))
 
     @classmethod
@@ -49,7 +50,7 @@ class Coding:
         cls, formula: str | Sequence[str], frame: pd.DataFrame, estimable: bool = True
     ) -> "Coding":
         """Learn levels, knots and centres; if ``estimable``, refuse constant or collinear terms."""
-        formula = check_formula(formula)
+        formula = check_formula(formula, allow_offset=True)
         factors = _factors(formula)
         if factors and not len(frame):
             raise DataError(f"There are no rows to learn the covariates {formula!r} from.")
@@ -105,22 +106,30 @@ class Coding:
     def apply(self, frame: pd.DataFrame, ids: Any = None) -> np.ndarray:
         """The float64 matrix (row, name). ``ids``, one per row, are only for messages."""
         evaluator = Evaluator(frame, ids, self.columns, self.states)
+        matrix = self._matrix(evaluator, len(frame))
+        evaluator.problems.check()
+        for name, values in zip(self.names, matrix.T, strict=True):
+            evaluator.check_finite(name, ~np.isfinite(values))
+        evaluator.problems.check()
+        return matrix
+
+    def apply_where_defined(self, frame: pd.DataFrame) -> np.ndarray:
+        """`apply` for numeric terms, with NaN instead of an error where one has no value."""
+        return self._matrix(Evaluator(frame, None, self.columns, self.states), len(frame))
+
+    def _matrix(self, evaluator: Evaluator, n_rows: int) -> np.ndarray:
         blocks = {
             factor: evaluator.indicators(factor, self.levels[factor.text])
             if factor.text in self.levels
-            else evaluator.numbers(factor).reshape(len(frame), factor.width or 1)
+            else evaluator.numbers(factor).reshape(n_rows, factor.width or 1)
             for factor in _factors(self.formula)
         }
-        evaluator.problems.check()
         columns = []
         for group in self._products:
             parts = [blocks[f].T[-len(self._labels(f, group)) :] for f in group.parts]
             with np.errstate(over="ignore", invalid="ignore"):
                 columns += [math.prod(factors) for factors in product(*parts)]
-        for name, values in zip(self.names, columns, strict=True):
-            evaluator.check_finite(name, ~np.isfinite(values))
-        evaluator.problems.check()
-        return np.column_stack(columns) if columns else np.empty((len(frame), 0))
+        return np.column_stack(columns) if columns else np.empty((n_rows, 0))
 
     def factor_levels(self, frame: pd.DataFrame) -> dict[str, np.ndarray]:
         """A row mask for each level of each factor or 0/1 column, keyed ``"column = level"``."""
@@ -148,14 +157,14 @@ class Coding:
         """Rebuild a coding; SpecError if the record is malformed or its formula not allowed."""
         match record:
             case {"formula": str(formula), "levels": dict(levels), "states": dict(states)}:
-                formula = check_formula(formula)
+                formula = check_formula(formula, allow_offset=True)
                 if _valid_levels(formula, levels) and _valid_states(formula, states):
                     coding = cls(
                         formula,
                         {text: tuple(values) for text, values in levels.items()},
                         {text: tuple(values) for text, values in states.items()},
                     )
-                    if coding.names or not formula:
+                    if coding.names or not terms_of(formula):
                         return coding
         raise SpecError("The record of a covariate coding is malformed.")
 

@@ -29,7 +29,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 _MAX_DEPTH = 50
 ALLOWED = (
     "a formula may hold only column names, numbers, arithmetic, comparisons and the functions "
-    + ", ".join(["C", *ELEMENTWISE, *LEARNT])
+    + ", ".join(["C", "offset", *ELEMENTWISE, *LEARNT])
 )
 
 
@@ -45,6 +45,7 @@ class Expression:
     arguments: tuple["Expression", ...] = field(default=(), compare=False)
     is_factor: bool = field(default=False, compare=False)
     reference: str | None = field(default=None, compare=False)
+    is_offset: bool = field(default=False, compare=False)
 
     @property
     def width(self) -> int | None:
@@ -101,6 +102,13 @@ def _read(node: ast.expr, columns: Mapping[str, str], depth: int) -> Expression:
         case ast.Call(ast.Name(id=name), [operand, *options], keywords) if name in LEARNT:
             transform = _transform(name, options, keywords)
             return Expression(text, transform=transform, arguments=read(operand))
+        case ast.Call(ast.Name(id="offset"), [operand], []):
+            arguments = read(operand)
+            if learnt := [part.text for part in arguments[0].walk() if part.transform]:
+                raise ValueError(f"an offset is known beforehand, so make {learnt[0]} a column")
+            return Expression(text, arguments=arguments, is_offset=True)
+        case ast.Call(ast.Name(id="offset")):
+            raise ValueError("offset takes one argument, as in offset(log(exposure))")
         case ast.Call(ast.Name(id="C"), [ast.Name(id=name), *options], keywords) if name in columns:
             reference = _reference(options, keywords)
             return Expression(text, column=columns[name], is_factor=True, reference=reference)

@@ -26,9 +26,11 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE,
 )
+_QUOTED = re.compile(r""" "[^"]*" | '[^']*' """, re.VERBOSE)
+_OFFSET_CALL = re.compile(r"\boffset\s*\(")
 
 
-def check_formula(formula: str | Sequence[str]) -> str:
+def check_formula(formula: str | Sequence[str], *, allow_offset: bool = False) -> str:
     """A formula, or a list of column names, as a formula that is known to be valid.
 
     ``""`` means no covariates. Raises SpecError for bad syntax, for anything but column names,
@@ -42,12 +44,34 @@ def check_formula(formula: str | Sequence[str]) -> str:
             )
         formula = " + ".join(map(quote, names))
     formula = formula.strip().removeprefix("~").strip()
-    return formula if terms_of(formula) else ""
+    if offsets_of(formula) and not allow_offset:
+        raise SpecError(
+            f"Cannot use the formula {formula!r:.200}: offset() belongs in a marker's covariates, "
+            "not in a hazard or in by=. Without offset(), the term gets a coefficient of its own."
+        )
+    return formula if _parse(formula) else ""
+
+
+def terms_of(formula: str) -> tuple[Term, ...]:
+    """The terms that have coefficients, each a product of factors; main effects first."""
+    return tuple(term for term in _parse(formula) if not term[0].is_offset)
+
+
+def offsets_of(formula: str) -> tuple[Expression, ...]:
+    """What is inside each ``offset(...)``."""
+    return tuple(term[0].arguments[0] for term in _parse(formula) if term[0].is_offset)
+
+
+def without_offsets(formula: str) -> str:
+    """The formula as it was written if it has no offset, and otherwise its other terms."""
+    if not offsets_of(formula):
+        return formula
+    return " + ".join(":".join(factor.text for factor in term) for term in terms_of(formula))
 
 
 @lru_cache(maxsize=256)
-def terms_of(formula: str) -> tuple[Term, ...]:
-    """The formula's terms, each a product of factors; main effects first, and no intercept."""
+def _parse(formula: str) -> tuple[Term, ...]:
+    """Every term but the intercept."""
     if len(formula) > MAX_LENGTH:
         raise SpecError(f"A formula may have {MAX_LENGTH:,} characters, not {len(formula):,}.")
     try:
@@ -77,10 +101,17 @@ def _hide_names(formula: str) -> tuple[str, dict[str, str]]:
 
 
 def _expand(formula: str, columns: dict[str, str]) -> tuple[Term, ...]:
+    unquoted = _QUOTED.sub("", formula)
+    if "|" in unquoted:
+        raise ValueError(
+            "give only the covariates, with no |. Each subject's random effects come from the "
+            "trajectory, as in Linear(random=...). Random effects of other groups, such as sites, "
+            "are not supported: use the group as a covariate, C(site), or as a hazard's strata="
+        )
     _count_terms(DefaultFormulaParser(include_intercept=False).get_ast(formula))
     expanded = Formula(formula)
     if not isinstance(expanded, SimpleFormula):
-        raise ValueError("give only the covariates, with no ~ or |")
+        raise ValueError("give only the covariates, with no ~")
     products = [[factor.expr for factor in term.factors] for term in expanded]
     if ["1"] not in products:
         raise ValueError("the intercept is always part of the model, and cannot be removed")
@@ -89,6 +120,11 @@ def _expand(formula: str, columns: dict[str, str]) -> tuple[Term, ...]:
     for factor in (factor for term in terms for factor in term):
         if all(part.column is None for part in factor.walk()):
             raise ValueError(f"{factor.text} uses no column; put arithmetic inside I(...)")
+    offsets = [term for term in terms if len(term) == 1 and term[0].is_offset]
+    crossed = any(factor.is_offset for term in terms if len(term) > 1 for factor in term)
+    # A call that is not among the terms was nested, repeated or subtracted.
+    if crossed or len(offsets) != len(_OFFSET_CALL.findall(unquoted)):
+        raise ValueError("add each offset() once, as a term of its own: age + offset(log(days))")
     used = {part.column for term in terms for factor in term for part in factor.walk()}
     if unused := [name for name in columns.values() if name not in used]:
         raise ValueError(f"- removes {unused[0]!r} altogether; for a difference, write I(a - b)")

@@ -156,7 +156,7 @@ class Histories:
         """Whether a column changes between some subject's visits."""
         if not len(self.visit_time):
             return False
-        self._check_columns([column])
+        self.check_columns([column])
         return self._visits.has(column) and self._visit_column(column, Problems()).varies()
 
     def subject_covariates(self, columns: Iterable[str]) -> pd.DataFrame:
@@ -167,7 +167,7 @@ class Histories:
         """
         problems = Problems()
         values = {
-            name: self._subject_covariate(name, problems) for name in self._check_columns(columns)
+            name: self._subject_covariate(name, problems) for name in self.check_columns(columns)
         }
         problems.check()
         return pd.DataFrame(values, index=pd.RangeIndex(self.n_subjects))
@@ -198,7 +198,7 @@ class Histories:
         A column comes from the visits if it is there, and otherwise from the subject table.
         """
         problems, values = Problems(), {}
-        for name in self._check_columns(columns) if len(self.visit_time) else columns:
+        for name in self.check_columns(columns) if len(self.visit_time) else columns:
             if self._visits.has(name) or not len(self.visit_time):
                 column = self._visit_column(name, problems)
                 if not column.varies():
@@ -209,7 +209,27 @@ class Histories:
         problems.check()
         return pd.DataFrame(values, index=pd.RangeIndex(len(self.visit_time)))
 
-    def _check_columns(self, columns: Iterable[str]) -> list[str]:
+    def subject_numbers(self, name: str) -> np.ndarray:
+        """Each subject's value in the subject table; NaN if it is absent, blank or not single."""
+        if not self._subjects.has(name):
+            return np.full(self.n_subjects, np.nan)
+        problems = Problems()
+        column = self._subjects.column(name, problems)
+        numbers = column.numbers()
+        problems.check()
+        return column.per_subject(numbers)
+
+    def visit_numbers(self, name: str) -> np.ndarray:
+        """Each visit's value, or its subject's if the visits lack the column; NaN if unknown."""
+        if not self._visits.has(name):
+            return self.subject_numbers(name)[self.visit_subject]
+        problems = Problems()
+        numbers = self._visit_column(name, problems).numbers()
+        problems.check()
+        return numbers
+
+    def check_columns(self, columns: Iterable[str]) -> list[str]:
+        """The names as a list, if the visits or the subjects have each of them."""
         names = [columns] if isinstance(columns, str) else list(columns)
         missing = [n for n in names if not (self._subjects.has(n) or self._visits.has(n))]
         if missing:

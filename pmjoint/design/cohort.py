@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from pmjoint.design.drift import Steps
+from pmjoint.design.drift import Drift, Steps
 
 
 class Visits(NamedTuple):
@@ -63,6 +63,10 @@ class Cohort:
         if (steps := self.steps.get(formula)) is None:
             return np.arange(len(self)), self.covariates[formula]
         return steps.subject, self.covariates[formula][steps.subject] + steps.change
+
+    def carried(self, formula: str, subjects: np.ndarray, time: np.ndarray) -> np.ndarray:
+        """A changing formula's covariates at each of those subjects' time: (row, term)."""
+        return self.covariates[formula][subjects] + Drift(self.steps[formula], subjects).value(time)
 
     def known_by(self, formulas: list[str], times: np.ndarray) -> Self:
         """Without the changes in those formulas' covariates that come after each subject's time."""

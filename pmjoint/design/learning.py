@@ -13,8 +13,8 @@ from pmjoint.components.families import Ordinal
 from pmjoint.data import Coding, Histories, JointData, changes, label_of, some
 from pmjoint.data.rank import rank_problems
 from pmjoint.design.cohort import Cohort, Visits
-from pmjoint.design.markers import MarkerDesign, trials_formula
-from pmjoint.design.model import Design, formulas
+from pmjoint.design.markers import MarkerDesign, offset_formula, trials_formula
+from pmjoint.design.model import Design, formulas, offset_formulas
 from pmjoint.design.reading import coded_visits, read
 from pmjoint.errors import DataError, DataWarning, SpecError
 from pmjoint.spec import Hazard, JointSpec, Marker
@@ -31,6 +31,9 @@ def uncentred(spec: JointSpec, data: Histories, span: tuple[float, float]) -> De
     frame, codings = data.subject_covariates(dict.fromkeys(columns)), {}
     strata = data.settled_covariates(hazard.strata for hazard in spec.hazards if hazard.strata)
     for text in formulas(spec):
+        if text in offset_formulas(spec):
+            codings[text] = Coding(text, levels={}, states={})
+            continue
         rows = (
             changes(data, Coding.columns_of(text), changing[text]).frame
             if text in changing
@@ -61,7 +64,9 @@ def _changing(spec: JointSpec, data: Histories) -> dict[str, str]:
         link for hazard in spec.hazards for link in hazard.links if isinstance(link, Association)
     ]
     interactions = [str(part.by) for part in [*links, *(m.trajectory for m in spec.markers)]]  # type: ignore[attr-defined]
-    if misplaced := [text for text in dated if text in markers + interactions]:
+    misplaced = [text for text in dated if text in markers + interactions]
+    misplaced += [str(m.covariates) for m in spec.markers if offset_formula(m) in dated]
+    if misplaced:
         raise SpecError(
             f"{misplaced[0]!r} reads the periods, which only a hazard's covariates may. A marker's "
             "changing covariates go in the visits."
@@ -73,7 +78,8 @@ def _changing(spec: JointSpec, data: Histories) -> dict[str, str]:
             "where it must not change. Give its starting value another column, or use periods=."
         )
     trials = filter(None, map(trials_formula, spec.markers))
-    return dict.fromkeys([*visited, *trials], "visits") | dict.fromkeys(dated, "periods")
+    per_visit = [*visited, *trials, *offset_formulas(spec)]
+    return dict.fromkeys(per_visit, "visits") | dict.fromkeys(dated, "periods")
 
 
 def learn(spec: JointSpec, data: JointData) -> tuple[Design, Cohort]:
@@ -88,7 +94,7 @@ def learn(spec: JointSpec, data: JointData) -> tuple[Design, Cohort]:
         for k, hazard in enumerate(spec.hazards)
     ]
     design = uncentred(spec.replace(markers=markers, hazards=hazards), data, span)
-    cohort = read(design, data)
+    cohort = _with_every_offset(spec, read(design, data))
 
     curves = {
         marker.spec.name: (marker, visits, _mean_state(marker, cohort, visits))
@@ -124,6 +130,14 @@ def learn(spec: JointSpec, data: JointData) -> tuple[Design, Cohort]:
     return design, cohort
 
 
+def _with_every_offset(spec: JointSpec, cohort: Cohort) -> Cohort:
+    """Replicates measure subjects who never were, so one who lacks an offset gets the average."""
+    covariates = dict(cohort.covariates)
+    for text in offset_formulas(spec):
+        covariates[text] = np.nan_to_num(covariates[text], nan=np.nanmean(covariates[text]))
+    return replace(cohort, covariates=covariates)
+
+
 def _origin(spec: JointSpec, data: JointData) -> float:
     earliest = 0.0 if data.entry is None else float(data.entry.min())
     if spec.origin is not None and not 0 <= spec.origin <= earliest:
@@ -148,8 +162,11 @@ def _mean_state(marker: MarkerDesign, cohort: Cohort, visits: Visits) -> np.ndar
     labels = [marker.labels[j] for j in plain]
     if problems := rank_problems(matrix[:, plain], labels):
         raise DataError(*(f"In the marker {marker.spec.name!r}: {text}" for text in problems))
+    working = marker.working(cohort, visits)
+    if offset_formula(marker.spec) and np.ptp(working) == 0:
+        raise DataError(f"The marker {marker.spec.name!r} is constant once its offset is removed.")
     coef = np.zeros(len(marker.labels))
-    coef[np.r_[0, plain]] = least_squares(matrix[:, plain], marker.working(cohort, visits))
+    coef[np.r_[0, plain]] = least_squares(matrix[:, plain], working)
     typical = marker.covariates(cohort)[visits.subject].mean(axis=0)
     typical[marker.drifting] = matrix[:, marker.drifting].mean(axis=0)
     return np.bincount(marker.column_of, coef * typical, minlength=len(marker.column_names))

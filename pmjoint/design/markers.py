@@ -7,9 +7,12 @@ import numpy as np
 
 from pmjoint.components.families import Extra, Normal
 from pmjoint.components.trajectories import Curve
-from pmjoint.data import Coding, check_formula
+from pmjoint.data import Coding, check_formula, some
+from pmjoint.data.formula import offsets_of
+from pmjoint.data.labels import quoted
 from pmjoint.design.cohort import Cohort, Visits
 from pmjoint.design.drift import Drift
+from pmjoint.errors import DataError
 from pmjoint.spec import Marker
 
 
@@ -20,6 +23,9 @@ class MarkerDesign:
     Each population coefficient adds itself, times a covariate, to one column of the state, and
     each random effect adds itself to one. If the covariates change between visits (``drifts``),
     further columns hold their coefficients, and their basis is the change since the first visit.
+
+    A measurement's linear predictor is the curve plus the ``offset``. That is data and no part of
+    the state, which is all that a hazard reads.
     """
 
     spec: Marker
@@ -67,14 +73,27 @@ class MarkerDesign:
 
     def trials(self, cohort: Cohort, subjects: np.ndarray, time: np.ndarray) -> np.ndarray:
         if formula := trials_formula(self.spec):
-            first = cohort.covariates[formula][subjects]
-            return (first + Drift(cohort.steps[formula], subjects).value(time))[:, 0]
+            return cohort.carried(formula, subjects, time)[:, 0]
         return np.full(len(time), getattr(self.spec.family, "trials", 1), float)
 
+    def offset(self, cohort: Cohort, subjects: np.ndarray, time: np.ndarray) -> np.ndarray:
+        """The offset of each subject's latest visit by that time, or else of their first."""
+        formula = offset_formula(self.spec)
+        if not formula:
+            return np.zeros(len(time))
+        offset = cohort.carried(formula, subjects, time)[:, 0]
+        if (unknown := np.isnan(offset)).any():
+            raise DataError(
+                f"The offset of {self.spec.name!r} needs {quoted(self.codings[formula].columns)}, "
+                f"which gives it no value for id {some(cohort.ids[subjects[unknown]])}. Give that "
+                "at a visit, or as a column of the subjects or profiles."
+            )
+        return offset
+
     def working(self, cohort: Cohort, visits: Visits) -> np.ndarray:
-        return self.spec.family.working(
-            visits.value, self.trials(cohort, visits.subject, visits.time)
-        )
+        """The measurements roughly on the curve's scale, and so net of the offset."""
+        at = cohort, visits.subject, visits.time
+        return self.spec.family.working(visits.value, self.trials(*at)) - self.offset(*at)
 
     @cached_property
     def random(self) -> np.ndarray:
@@ -128,9 +147,10 @@ class MarkerDesign:
     def curves(
         self, cohort: Cohort, states: np.ndarray, subjects: np.ndarray, time: np.ndarray
     ) -> np.ndarray:
-        """On the link scale, (..., visit), from all the ``states`` (..., subject, column)."""
+        """Curve plus offset, (..., visit), from all the ``states`` (..., subject, column)."""
         own = states[..., self.state][..., subjects, :]
-        return self.centre + np.einsum("vc,...vc->...v", self.basis(cohort, subjects, time), own)
+        level = self.centre + self.offset(cohort, subjects, time)
+        return level + np.einsum("vc,...vc->...v", self.basis(cohort, subjects, time), own)
 
     def states(self, cohort: Cohort, coef: np.ndarray, effects: np.ndarray) -> np.ndarray:
         """(..., subject, column) from ``coef`` (..., coefficient) and all ``effects``."""
@@ -146,3 +166,10 @@ def trials_formula(marker: Marker) -> str:
     """A column of binomial trials is read like a covariate that changes between visits."""
     trials = getattr(marker.family, "trials", 1)
     return check_formula([trials]) if isinstance(trials, str) else ""
+
+
+def offset_formula(marker: Marker) -> str:
+    """The sum of a marker's offsets, as a formula of one term; "" if it has none."""
+    parts = [f"({part.text})" for part in offsets_of(str(marker.covariates))]
+    # Formulas are keys, and the zero keeps this one apart from a covariate such as I(log(days)).
+    return f"I({' + '.join(['0', *parts])})" if parts else ""

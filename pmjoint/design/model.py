@@ -12,7 +12,7 @@ from pmjoint.components.base import from_record, to_record
 from pmjoint.data import Coding, Layout
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.hazards import HazardDesign
-from pmjoint.design.markers import MarkerDesign, trials_formula
+from pmjoint.design.markers import MarkerDesign, offset_formula, trials_formula
 from pmjoint.errors import SpecError
 from pmjoint.spec import JointSpec
 
@@ -199,9 +199,14 @@ class Design:
 
 
 def formulas(spec: JointSpec) -> list[str]:
-    found = [
-        text for m in spec.markers for text in (m.covariates, m.trajectory.by, trials_formula(m))
-    ]
+    found = []
+    for marker in spec.markers:
+        found += [marker.covariates, marker.trajectory.by]
+        found += [trials_formula(marker), offset_formula(marker)]
     for hazard in spec.hazards:
         found += [hazard.covariates, *(getattr(link, "by", "") for link in hazard.links)]
     return list(dict.fromkeys(map(str, ["", *found])))
+
+
+def offset_formulas(spec: JointSpec) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(offset_formula, spec.markers))))

@@ -9,10 +9,12 @@ import numpy as np
 from pmjoint.components.families import Ordinal
 from pmjoint.data import Histories, JointData, changes, label_of, some
 from pmjoint.data.levels import level_codes
+from pmjoint.data.offsets import offset_changes, require_offset
 from pmjoint.data.periods import ROUNDING
 from pmjoint.design.cohort import Cohort, Visits
 from pmjoint.design.drift import Steps
-from pmjoint.design.model import Design
+from pmjoint.design.markers import offset_formula
+from pmjoint.design.model import Design, offset_formulas
 from pmjoint.errors import DataError
 from pmjoint.spec import Marker
 
@@ -24,16 +26,26 @@ def steady_columns(design: Design) -> list[str]:
 
 
 def read(design: Design, data: Histories, markers: bool = True) -> Cohort:
-    """Without outcomes, all subjects enter and exit at the origin."""
+    """Without outcomes, all subjects enter and exit at the origin.
+
+    A subject with no measurement needs no offset, and it is NaN if they have none.
+    """
+    for marker in design.spec.markers if markers else ():
+        if text := offset_formula(marker):
+            require_offset(data, design.codings[text], _is_measured(data, marker))
     frame, covariates, steps = data.subject_covariates(steady_columns(design)), {}, {}
     for text, coding in design.codings.items():
         if text not in design.changing:
             covariates[text] = coding.apply(frame, data.ids)
             continue
-        subject, time, rows = changes(data, coding.columns, design.changing[text])
-        matrix = coding.apply(rows, data.ids[subject])
+        if text in offset_formulas(design.spec):
+            subject, time, rows = offset_changes(data, coding)
+            matrix = coding.apply_where_defined(rows)
+        else:
+            subject, time, rows = changes(data, coding.columns, design.changing[text])
+            matrix = coding.apply(rows, data.ids[subject])
         covariates[text] = matrix[np.searchsorted(subject, np.arange(data.n_subjects))]
-        steps[text] = Steps(subject, time, matrix - covariates[text][subject])
+        steps[text] = Steps(subject, time, np.nan_to_num(matrix - covariates[text][subject]))
     strata = {
         name: _stratum(name, levels, frame[name], data.ids)
         for name, levels in design.strata.items()
@@ -61,6 +73,12 @@ def read(design: Design, data: Histories, markers: bool = True) -> Cohort:
         exit=data.exit,
         possible=possible,
     )
+
+
+def _is_measured(data: Histories, marker: Marker) -> np.ndarray:
+    if isinstance(marker.family, Ordinal):
+        return data.marker_labels(marker.name).astype(bool)
+    return ~np.isnan(data.marker(marker.name))
 
 
 def measurements(data: Histories, name: str) -> Visits:

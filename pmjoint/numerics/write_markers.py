@@ -34,6 +34,7 @@ class MarkerWriter:
         self.writer, self.marker, self.visits, self.units = writer, marker, visits, units
         self.basis = marker.basis(cohort, visits.subject, visits.time)
         self.trials = marker.trials(cohort, visits.subject, visits.time)
+        self.level = marker.centre + marker.offset(cohort, visits.subject, visits.time)
         self.logs = {name: pg.PARAMETERS + design.at(marker, name) for name in marker.extras}
         sources = pg.PARAMETERS + design.at(marker, "coef")
         covariates = marker.covariates(cohort)[units.subject.ravel()]
@@ -92,7 +93,7 @@ class MarkerWriter:
         shift: Any = 0.0,
         chosen: Any = None,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A term for each chosen visit, in ``scale × (curve − shift) + base``.
+        """A term for each chosen visit, in ``scale × (curve + offset − shift) + base``.
 
         ``a``, ``b`` and ``base`` are sums of (slot, data) pairs. Returns blocks, b's slots and masks.
         """
@@ -117,7 +118,7 @@ class MarkerWriter:
             writer.step(
                 block, loadings + column, pg.ONE, (scale * self.basis[:, column])[visit] * mask
             )
-        origin, second = slots([(pg.ONE, scale * (self.marker.centre - shift)), *base]), slots(b)
+        origin, second = slots([(pg.ONE, scale * (self.level - shift)), *base]), slots(b)
         weight = writer.constant(block, mask.reshape(-1, WIDTH))
         writer.terms(
             block, kind, columns, loadings, base=origin, total=slots(a), after=second, event=weight
@@ -129,7 +130,7 @@ class MarkerWriter:
         writer, marker, log_sigma = self.writer, self.marker, self.logs["sigma"]
         family: Any = marker.spec.family
         side = family.censored(y)
-        table = np.column_stack([self.basis, y - marker.centre]) * (side == 0)[:, None]
+        table = np.column_stack([self.basis, y - self.level]) * (side == 0)[:, None]
         rows, columns = np.triu_indices(table.shape[1])
         sums = self._sums(np.column_stack([table[:, rows] * table[:, columns], side == 0]))
         blocks, constant = writer.blocks, writer.fixed(pg.CONSTANT)

@@ -13,8 +13,9 @@ from pmjoint.arguments import choose, require_count, require_kind
 from pmjoint.build.setup import prepare
 from pmjoint.components.baselines import Piecewise
 from pmjoint.data import Histories, JointData, Layout, label_key
-from pmjoint.design.cohort import Visits
+from pmjoint.design.cohort import Cohort, Visits
 from pmjoint.design.learning import learn, uncentred
+from pmjoint.design.markers import offset_formula
 from pmjoint.design.model import Design
 from pmjoint.design.reading import read
 from pmjoint.design.variables import move_baselines, named_variables
@@ -24,7 +25,7 @@ from pmjoint.simulation import follow_up
 from pmjoint.simulation.draws import draw_outcomes, draw_values
 from pmjoint.simulation.tables import Simulation, as_tables
 from pmjoint.simulation.truth import given_parameters, prior_draw
-from pmjoint.spec import JointSpec
+from pmjoint.spec import JointSpec, Marker
 
 MAX_SUBJECTS = 5_000_000
 _LAYOUT = Layout("id", "time", "event_time")
@@ -115,6 +116,9 @@ def simulate(
     cohort = read(design, people, markers=like is not None)
     limit = follow_up.censoring_like(cohort, rng) if limit is None else limit
     schedules = [schedule or follow_up.schedule_like(cohort, real, limit) for real in cohort.visits]
+    if like:
+        pairs = zip(design.spec.markers, schedules, strict=True)
+        schedules = [_measurable(marker, cohort, planned) for marker, planned in pairs]
     cohort = cohort if starts is None else replace(cohort, entry=starts)
     if (cohort.entry < design.span[0]).any() or (limit < cohort.entry).any():
         raise SpecError(
@@ -146,6 +150,15 @@ def _people(visits: Any, subjects: Any, periods: Any, layout: Layout) -> Histori
             f"Sort the subjects by {layout.id!r}: arrays of times are matched in that order."
         )
     return people
+
+
+def _measurable(marker: Marker, cohort: Cohort, visits: Visits) -> Visits:
+    """A real subject with no offset was never measured, and is not measured here either."""
+    formula = offset_formula(marker)
+    if not formula:
+        return visits
+    known = ~np.isnan(cohort.covariates[formula][visits.subject, 0])
+    return Visits(*(column[known] for column in visits))
 
 
 def _design_without_data(

@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.extensions import ExtensionArray
 
 from pmjoint.components.families import Ordinal
 from pmjoint.data import Histories, JointData, changes, label_key
+from pmjoint.data.changing import Changes
+from pmjoint.data.offsets import offset_changes
 from pmjoint.design.cohort import Cohort, Visits
 from pmjoint.design.drift import Steps
-from pmjoint.design.model import Design
+from pmjoint.design.model import Design, offset_formulas
 from pmjoint.design.reading import steady_columns
 from pmjoint.errors import SpecError
 from pmjoint.simulation.draws import Outcomes
@@ -93,6 +96,9 @@ def as_tables(
         others = people.subjects.drop(columns=used, errors="ignore")
     subjects = pd.concat([pd.DataFrame(own), covariates, others], axis=1)
 
+    sources = [offset_changes(people, design.codings[t]) for t in offset_formulas(design.spec)]
+    if changing := _changing_columns(design, "visits"):
+        sources.append(changes(people, changing, "visits"))
     frames = [
         pd.DataFrame(
             {
@@ -100,7 +106,7 @@ def as_tables(
                 time: visits.time,
                 marker.name: _as_recorded(marker, visits.value),
             }
-            | _carried(people, _changing_columns(design, "visits"), visits)
+            | _carried(sources, visits)
         )
         for marker, visits in zip(design.spec.markers, measured, strict=True)
     ] or [pd.DataFrame(columns=[layout.id, time])]
@@ -144,17 +150,19 @@ def _as_recorded(marker: Any, values: np.ndarray) -> np.ndarray:
 
 
 def _changing_columns(design: Design, source: str) -> list[str]:
-    codings = [design.codings[text] for text, where in design.changing.items() if where == source]
+    """The columns of the covariates, offsets aside, that change in the visits or the periods."""
+    texts = [text for text, where in design.changing.items() if where == source]
+    codings = [design.codings[text] for text in texts if text not in offset_formulas(design.spec)]
     return list(dict.fromkeys(column for coding in codings for column in coding.columns))
 
 
-def _carried(people: Histories, columns: list[str], visits: Visits) -> dict[str, Any]:
-    """The covariates that change between visits, at the simulated ones."""
-    if not columns:
-        return {}
-    subject, time, frame = changes(people, columns, "visits")
-    rows = Steps(subject, time, np.empty(0)).row(visits.subject, visits.time)
-    return {name: values.array.take(rows) for name, values in frame.items()}  # type: ignore[misc]
+def _carried(sources: list[Changes], visits: Visits) -> dict[str, ExtensionArray]:
+    """The columns that change between visits, at the simulated ones."""
+    columns = {}
+    for subject, time, frame in sources:
+        rows = Steps(subject, time, np.empty(0)).row(visits.subject, visits.time)
+        columns |= {str(name): values.array.take(rows) for name, values in frame.items()}
+    return columns
 
 
 def _periods(
