@@ -8,6 +8,7 @@ from pmjoint.components.associations import Association
 from pmjoint.components.covariances import LKJ, Cholesky, InverseWishart
 from pmjoint.components.families import NegativeBinomial
 from pmjoint.components.priors import Prior, key_name
+from pmjoint.data.formula import offsets_of, without_offsets
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,14 +42,15 @@ def describe_spec(spec: Any, priors: bool = True) -> Description:
     for marker in spec.markers:
         mean = f"{_bare(marker.trajectory)} in time, with random effects b"
         scale = marker.family.link
+        offsets = "".join(f" + offset({part.text})" for part in offsets_of(marker.covariates))
         rows = [
             (
                 "y(t)",
-                f"{_bare(marker.family)} around m(t)"
+                f"{_bare(marker.family)} around m(t){offsets}"
                 + f", on the {scale} scale" * (scale != "identity"),
             )
         ]
-        rows += [("m(t)", " + ".join(filter(None, [mean, marker.covariates])))]
+        rows += [("m(t)", " + ".join(filter(None, [mean, without_offsets(marker.covariates)])))]
         defaults = {
             "coef": "Normal(0, 2.5 sd(y) / sd(term)); mean level Normal(mean(y), 2.5 sd(y))",
         }
