@@ -12,6 +12,7 @@ from pmjoint.components.base import FrozenMap, Part
 from pmjoint.components.baselines import Baseline
 from pmjoint.components.covariances import LKJ, Covariance
 from pmjoint.components.families import Family, Normal
+from pmjoint.components.linearity import require_linear
 from pmjoint.components.priors import Component, Prior
 from pmjoint.components.trajectories import Curve, Trajectory
 from pmjoint.data import check_formula, label_key, label_of, position_of
@@ -222,15 +223,27 @@ def _refuse_collinear(cause: str, links: list[Link], shape: Trajectory, probe: n
         elif isinstance(link, SharedEffects):
             rows += list(np.tile(np.eye(len(columns)), len(probe)))
         if not rows[-1].any():
+            _blame_nonlinear([link], shape, probe)
             raise SpecError(
                 f"{link!r} in the hazard of {cause!r} is the same for every subject under "
                 f"{type(shape).__name__}, so its effect cannot be estimated. Use a trajectory with "
                 "a random time term."
             )
+        if not np.isfinite(rows[-1]).all():
+            _blame_nonlinear([link], shape, probe)
+            raise SpecError(f"The features of {link!r} must be finite at every time after zero.")
         unit = np.array(rows) / np.linalg.norm(rows, axis=1, keepdims=True)
         if np.linalg.matrix_rank(unit, tol=1e-9) < len(rows):
+            _blame_nonlinear(links, shape, probe)
             others = ", ".join(map(repr, links[:index]))
             raise SpecError(
                 f"{link!r} in the hazard of {cause!r} is collinear with {others}: under "
                 f"{type(shape).__name__} they carry the same information. Keep one of them."
             )
+
+
+def _blame_nonlinear(links: list[Link], shape: Trajectory, probe: np.ndarray) -> None:
+    """Features that are not linear can look constant or collinear, and are then the real fault."""
+    for link in links:
+        if isinstance(link, Association):
+            require_linear(link, shape, probe)

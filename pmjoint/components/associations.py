@@ -57,7 +57,10 @@ class Association(Link):
         return self.prior_names + ("smoothing",) * bool(self.varying)
 
     def features(self, curve: Curve, time: np.ndarray) -> np.ndarray:
-        """What acts on the hazard, as weights on the curve's coefficients: (time, column)."""
+        """What acts on the hazard, as weights on the curve's coefficients: (time, column).
+
+        It must be linear in what ``curve`` returns, which are weights too, not the marker's values.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define features(curve, time).")
 
     def breaks(self, curve: Curve) -> tuple[float, ...]:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from pmjoint.data.columns import Column, Problems
 from pmjoint.data.ids import index_subjects, join_visits
-from pmjoint.data.labels import quoted, some
+from pmjoint.data.labels import label_of, quoted, some
 from pmjoint.data.layout import Layout
 from pmjoint.data.levels import twins_problems
 from pmjoint.data.periods import Periods, read_periods
@@ -208,6 +208,11 @@ class Histories:
                 values[name] = self._subject_covariate(name, problems)[self.visit_subject]
         problems.check()
         return pd.DataFrame(values, index=pd.RangeIndex(len(self.visit_time)))
+
+    def has_subject_column(self, name: str) -> bool:
+        """Whether the subjects have that column. A long table's visit times are not theirs."""
+        is_visit_time = self._long and label_of(name) == label_of(self.layout.time)
+        return self._subjects.has(name) and not is_visit_time
 
     def subject_numbers(self, name: str) -> np.ndarray:
         """Each subject's value in the subject table; NaN if it is absent, blank or not single."""

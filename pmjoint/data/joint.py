@@ -16,6 +16,10 @@ from pmjoint.data.times import Clock
 from pmjoint.errors import SpecError
 
 _AFTER_EXIT = ("raise", "drop", "keep")
+_START_STOP = (
+    "If these are start-stop rows, pass them as periods=, and give the subjects one row each, with "
+    "their last stop and its outcome."
+)
 
 
 class JointData(Histories):
@@ -56,6 +60,7 @@ class JointData(Histories):
 
     exit: np.ndarray
     entry: np.ndarray | None
+    outcome_columns: tuple[str, ...]
 
     def __init__(
         self,
@@ -82,6 +87,7 @@ class JointData(Histories):
         if not all(isinstance(name, str) for name in (event_time, cause or "", event or "")):
             raise SpecError("event_time=, cause= and event= take the names of columns.")
         self.after_exit = after_exit
+        self.outcome_columns = tuple(name for name in (cause, event) if name is not None)
         layout = Layout(id, time, event_time, entry_time, time_zero, time_unit, start, stop)
         problems = Problems()
         clock = self._read(
@@ -106,7 +112,7 @@ class JointData(Histories):
         problems.check()
 
     def _read_follow_up(self, clock: Clock, exit: Column, entry: Column | None) -> None:
-        self.exit, self.entry = _subject_times(clock, exit), None
+        self.exit, self.entry = _subject_times(clock, exit, _START_STOP), None
         exit.report(
             ((self.exit == 0) & self.is_event)[exit.owner],
             "puts an event at time zero",
@@ -191,8 +197,8 @@ class JointData(Histories):
         return display.as_html("JointData", self._facts())
 
 
-def _subject_times(clock: Clock, column: Column) -> np.ndarray:
+def _subject_times(clock: Clock, column: Column, advice: str = "") -> np.ndarray:
     column.require()
     times = clock.read(column)
     column.report(times < 0, "is before time zero", "Correct those times.", show=True)
-    return column.per_subject(np.where(times < 0, np.nan, times))
+    return column.per_subject(np.where(times < 0, np.nan, times), advice)

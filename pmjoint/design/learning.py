@@ -4,15 +4,18 @@ import warnings
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
 from pmjoint.arguments import require_count, require_kind
 from pmjoint.components.associations import Association
 from pmjoint.components.baselines import Piecewise
 from pmjoint.components.families import Ordinal
+from pmjoint.components.linearity import require_linear
 from pmjoint.data import Coding, Histories, JointData, changes, label_of, some
 from pmjoint.data.rank import rank_problems
+from pmjoint.design.at_risk import baseline_warnings, refuse_absorbed
 from pmjoint.design.cohort import Cohort, Visits
+from pmjoint.design.follow_up_columns import refuse_follow_up_columns
+from pmjoint.design.hazards import HazardDesign
 from pmjoint.design.markers import MarkerDesign, offset_formula, trials_formula
 from pmjoint.design.model import Design, formulas, offset_formulas
 from pmjoint.design.reading import coded_visits, read
@@ -24,6 +27,9 @@ MAX_BASELINE_TERMS = 1_000
 
 def uncentred(spec: JointSpec, data: Histories, span: tuple[float, float]) -> Design:
     """A design whose reference subject has every term at zero. ``spec`` must be resolved."""
+    # These are not the spec's own checks, which a saved fit must pass again to be opened.
+    refuse_follow_up_columns(spec, data)
+    _refuse_nonlinear(spec, span)
     changing, trials = _changing(spec, data), set(map(trials_formula, spec.markers))
     columns = [
         c for text in formulas(spec) if text not in changing for c in Coding.columns_of(text)
@@ -51,6 +57,15 @@ def uncentred(spec: JointSpec, data: Histories, span: tuple[float, float]) -> De
         span,
         changing,
     )
+
+
+def _refuse_nonlinear(spec: JointSpec, span: tuple[float, float]) -> None:
+    trajectories = {marker.name: marker.trajectory for marker in spec.markers}
+    time = np.linspace(*span, 201)[1:]
+    for hazard in spec.hazards:
+        for link in hazard.links:
+            if isinstance(link, Association):
+                require_linear(link, trajectories[link.marker], time)
 
 
 def _changing(spec: JointSpec, data: Histories) -> dict[str, str]:
@@ -118,7 +133,8 @@ def learn(spec: JointSpec, data: JointData) -> tuple[Design, Cohort]:
         require_count(
             "The number of baseline terms", len(hazard.baseline_labels), 1, MAX_BASELINE_TERMS
         )
-        _refuse_absorbed(hazard.spec, hazard.labels, cohort)
+        refuse_absorbed(hazard, cohort)
+        _warn_of_empty_time(hazard, cohort)
         coding = design.codings[hazard.formula]
         frame = changes(data, coding.columns, "periods" if hazard.drifts else "").frame
         if hazard.drifts:
@@ -180,14 +196,9 @@ def least_squares(matrix: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.r_[values.mean() - means @ slopes, slopes]
 
 
-def _refuse_absorbed(hazard: Hazard, labels: list[str], cohort: Cohort) -> None:
-    if hazard.strata and labels:
-        subject, matrix = cohort.distinct_rows(str(hazard.covariates))
-        codes = cohort.strata[hazard.strata][subject]
-        indicators = pd.get_dummies(codes, drop_first=True, dtype=float).to_numpy()
-        names = [f"stratum {j + 2} of {hazard.strata}" for j in range(indicators.shape[1])]
-        if problems := rank_problems(np.hstack([indicators, matrix]), [*names, *labels]):
-            raise DataError(*(f"In the hazard of {hazard.cause!r}: {text}" for text in problems))
+def _warn_of_empty_time(hazard: HazardDesign, cohort: Cohort) -> None:
+    for message in baseline_warnings(hazard, cohort):
+        warnings.warn(message, DataWarning, stacklevel=5)
 
 
 def _warn_of_thin_data(

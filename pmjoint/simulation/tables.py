@@ -158,7 +158,7 @@ def _changing_columns(design: Design, source: str) -> list[str]:
 
 def _carried(sources: list[Changes], visits: Visits) -> dict[str, ExtensionArray]:
     """The columns that change between visits, at the simulated ones."""
-    columns = {}
+    columns: dict[str, ExtensionArray] = {}
     for subject, time, frame in sources:
         rows = Steps(subject, time, np.empty(0)).row(visits.subject, visits.time)
         columns |= {str(name): values.array.take(rows) for name, values in frame.items()}
