@@ -97,7 +97,7 @@ def test_a_prior_on_a_rate(prior):
 def test_flat_on_rates_is_flat_on_their_logs():
     graph = graph_of(pj.Piecewise(cuts=CUTS, priors={"rate": FLAT}))
     check(graph, lambda v: -np.log(v["event_baseline"]))
-    with pytest.raises(pj.SpecError, match="improper"):
+    with pytest.raises(pj.SpecError, match="improper"), pytest.warns(pj.DataWarning, match="empty"):
         graph_of(pj.Piecewise(cuts=[1, 6], priors={"rate": FLAT}))
 
 
