@@ -10,8 +10,9 @@ import pandas as pd
 
 from pmjoint.data.columns import Column, Problems
 from pmjoint.data.ids import index_subjects, join_visits
-from pmjoint.data.labels import quoted, some
+from pmjoint.data.labels import label_of, quoted, some
 from pmjoint.data.layout import Layout
+from pmjoint.data.levels import twins_problems
 from pmjoint.data.periods import Periods, read_periods
 from pmjoint.data.tables import Rows, absent, as_frame, find
 from pmjoint.data.times import Clock
@@ -114,7 +115,7 @@ class Histories:
         rows, columns = self._subjects, {}
         for name, values in rows.frame.items():
             column = Column(str(name), values, rows.ids, rows.owner, Problems())
-            if len(values) == self.n_subjects or not column.varies():
+            if len(values) == self.n_subjects or not column.varies(any_case=True):
                 filled_first = np.lexsort((values.isna().to_numpy(), rows.owner))
                 first = np.searchsorted(rows.owner[filled_first], np.arange(self.n_subjects))
                 columns[name] = values.take(filled_first[first]).reset_index(drop=True)
@@ -132,7 +133,7 @@ class Histories:
     def marker_labels(self, name: str) -> np.ndarray:
         """A marker's label at each visit, None where blank."""
         problems = Problems()
-        labels = self._marker_column(name, problems).labels()
+        labels = self._marker_column(name, problems).levels()
         problems.check()
         return np.array([*labels.categories, None], dtype=object)[labels.codes]
 
@@ -155,20 +156,30 @@ class Histories:
         """Whether a column changes between some subject's visits."""
         if not len(self.visit_time):
             return False
-        self._check_columns([column])
+        self.check_columns([column])
         return self._visits.has(column) and self._visit_column(column, Problems()).varies()
 
     def subject_covariates(self, columns: Iterable[str]) -> pd.DataFrame:
         """One row per subject: float64, or a Categorical whose first category is the reference.
 
-        A column comes from the subject table if it is there, and otherwise from the visits.
+        Text stays text if some of it differs only in letter case. A column comes from the subject
+        table if it is there, and otherwise from the visits.
         """
         problems = Problems()
         values = {
-            name: self._subject_covariate(name, problems) for name in self._check_columns(columns)
+            name: self._subject_covariate(name, problems) for name in self.check_columns(columns)
         }
         problems.check()
         return pd.DataFrame(values, index=pd.RangeIndex(self.n_subjects))
+
+    def settled_covariates(self, columns: Iterable[str]) -> pd.DataFrame:
+        """`subject_covariates` for use without a formula, so with no ``C()`` to declare levels."""
+        frame, problems = self.subject_covariates(columns), Problems()
+        for name, values in frame.items():
+            if values.dtype.kind != "f" and not isinstance(values.dtype, pd.CategoricalDtype):
+                problems += twins_problems(str(name), values.unique())
+        problems.check()
+        return frame
 
     def _subject_covariate(self, name: str, problems: Problems) -> np.ndarray | pd.Categorical:
         if self._subjects.has(name):
@@ -187,7 +198,7 @@ class Histories:
         A column comes from the visits if it is there, and otherwise from the subject table.
         """
         problems, values = Problems(), {}
-        for name in self._check_columns(columns) if len(self.visit_time) else columns:
+        for name in self.check_columns(columns) if len(self.visit_time) else columns:
             if self._visits.has(name) or not len(self.visit_time):
                 column = self._visit_column(name, problems)
                 if not column.varies():
@@ -198,7 +209,32 @@ class Histories:
         problems.check()
         return pd.DataFrame(values, index=pd.RangeIndex(len(self.visit_time)))
 
-    def _check_columns(self, columns: Iterable[str]) -> list[str]:
+    def has_subject_column(self, name: str) -> bool:
+        """Whether the subjects have that column. A long table's visit times are not theirs."""
+        is_visit_time = self._long and label_of(name) == label_of(self.layout.time)
+        return self._subjects.has(name) and not is_visit_time
+
+    def subject_numbers(self, name: str) -> np.ndarray:
+        """Each subject's value in the subject table; NaN if it is absent, blank or not single."""
+        if not self._subjects.has(name):
+            return np.full(self.n_subjects, np.nan)
+        problems = Problems()
+        column = self._subjects.column(name, problems)
+        numbers = column.numbers()
+        problems.check()
+        return column.per_subject(numbers)
+
+    def visit_numbers(self, name: str) -> np.ndarray:
+        """Each visit's value, or its subject's if the visits lack the column; NaN if unknown."""
+        if not self._visits.has(name):
+            return self.subject_numbers(name)[self.visit_subject]
+        problems = Problems()
+        numbers = self._visit_column(name, problems).numbers()
+        problems.check()
+        return numbers
+
+    def check_columns(self, columns: Iterable[str]) -> list[str]:
+        """The names as a list, if the visits or the subjects have each of them."""
         names = [columns] if isinstance(columns, str) else list(columns)
         missing = [n for n in names if not (self._subjects.has(n) or self._visits.has(n))]
         if missing:

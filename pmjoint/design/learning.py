@@ -4,19 +4,22 @@ import warnings
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
 from pmjoint.arguments import require_count, require_kind
 from pmjoint.components.associations import Association
 from pmjoint.components.baselines import Piecewise
 from pmjoint.components.families import Ordinal
+from pmjoint.components.linearity import require_linear
 from pmjoint.data import Coding, Histories, JointData, changes, label_of, some
 from pmjoint.data.outliers import winsorised
 from pmjoint.data.rank import rank_problems
 from pmjoint.data.rounding import upper_bound
+from pmjoint.design.at_risk import baseline_warnings, refuse_absorbed
 from pmjoint.design.cohort import Cohort, Visits
-from pmjoint.design.markers import MarkerDesign, trials_formula
-from pmjoint.design.model import Design, formulas
+from pmjoint.design.follow_up_columns import refuse_follow_up_columns
+from pmjoint.design.hazards import HazardDesign
+from pmjoint.design.markers import MarkerDesign, offset_formula, trials_formula
+from pmjoint.design.model import Design, formulas, offset_formulas
 from pmjoint.design.reading import coded_visits, read
 from pmjoint.errors import DataError, DataWarning, SpecError
 from pmjoint.spec import Hazard, JointSpec, Marker
@@ -26,13 +29,19 @@ MAX_BASELINE_TERMS = 1_000
 
 def uncentred(spec: JointSpec, data: Histories, span: tuple[float, float]) -> Design:
     """A design whose reference subject has every term at zero. ``spec`` must be resolved."""
-    strata = [hazard.strata for hazard in spec.hazards if hazard.strata]
+    # These are not the spec's own checks, which a saved fit must pass again to be opened.
+    refuse_follow_up_columns(spec, data)
+    _refuse_nonlinear(spec, span)
     changing, trials = _changing(spec, data), set(map(trials_formula, spec.markers))
     columns = [
         c for text in formulas(spec) if text not in changing for c in Coding.columns_of(text)
     ]
-    frame, codings = data.subject_covariates(dict.fromkeys([*columns, *strata])), {}
+    frame, codings = data.subject_covariates(dict.fromkeys(columns)), {}
+    strata = data.settled_covariates(hazard.strata for hazard in spec.hazards if hazard.strata)
     for text in formulas(spec):
+        if text in offset_formulas(spec):
+            codings[text] = Coding(text, levels={}, states={})
+            continue
         rows = (
             changes(data, Coding.columns_of(text), changing[text]).frame
             if text in changing
@@ -44,12 +53,21 @@ def uncentred(spec: JointSpec, data: Histories, span: tuple[float, float]) -> De
         data.layout,
         codings,
         {text: np.zeros(len(coding.names)) for text, coding in codings.items()},
-        {name: tuple(map(label_of, frame[name].factorize(sort=True)[1])) for name in strata},
+        {name: tuple(map(label_of, strata[name].factorize(sort=True)[1])) for name in strata},
         ((0.0, 1.0),) * len(spec.markers),
         tuple((0.0,) * len(hazard.links) for hazard in spec.hazards),
         span,
         changing,
     )
+
+
+def _refuse_nonlinear(spec: JointSpec, span: tuple[float, float]) -> None:
+    trajectories = {marker.name: marker.trajectory for marker in spec.markers}
+    time = np.linspace(*span, 201)[1:]
+    for hazard in spec.hazards:
+        for link in hazard.links:
+            if isinstance(link, Association):
+                require_linear(link, trajectories[link.marker], time)
 
 
 def _changing(spec: JointSpec, data: Histories) -> dict[str, str]:
@@ -63,7 +81,9 @@ def _changing(spec: JointSpec, data: Histories) -> dict[str, str]:
         link for hazard in spec.hazards for link in hazard.links if isinstance(link, Association)
     ]
     interactions = [str(part.by) for part in [*links, *(m.trajectory for m in spec.markers)]]  # type: ignore[attr-defined]
-    if misplaced := [text for text in dated if text in markers + interactions]:
+    misplaced = [text for text in dated if text in markers + interactions]
+    misplaced += [str(m.covariates) for m in spec.markers if offset_formula(m) in dated]
+    if misplaced:
         raise SpecError(
             f"{misplaced[0]!r} reads the periods, which only a hazard's covariates may. A marker's "
             "changing covariates go in the visits."
@@ -75,7 +95,8 @@ def _changing(spec: JointSpec, data: Histories) -> dict[str, str]:
             "where it must not change. Give its starting value another column, or use periods=."
         )
     trials = filter(None, map(trials_formula, spec.markers))
-    return dict.fromkeys([*visited, *trials], "visits") | dict.fromkeys(dated, "periods")
+    per_visit = [*visited, *trials, *offset_formulas(spec)]
+    return dict.fromkeys(per_visit, "visits") | dict.fromkeys(dated, "periods")
 
 
 def learn(spec: JointSpec, data: JointData) -> tuple[Design, Cohort]:
@@ -90,7 +111,7 @@ def learn(spec: JointSpec, data: JointData) -> tuple[Design, Cohort]:
         for k, hazard in enumerate(spec.hazards)
     ]
     design = uncentred(spec.replace(markers=markers, hazards=hazards), data, span)
-    cohort = read(design, data)
+    cohort = _with_every_offset(spec, read(design, data))
 
     curves = {
         marker.spec.name: (marker, visits, _mean_state(marker, cohort, visits))
@@ -117,7 +138,8 @@ def learn(spec: JointSpec, data: JointData) -> tuple[Design, Cohort]:
         require_count(
             "The number of baseline terms", len(hazard.baseline_labels), 1, MAX_BASELINE_TERMS
         )
-        _refuse_absorbed(hazard.spec, hazard.labels, cohort)
+        refuse_absorbed(hazard, cohort)
+        _warn_of_empty_time(hazard, cohort)
         coding = design.codings[hazard.formula]
         frame = changes(data, coding.columns, "periods" if hazard.drifts else "").frame
         if hazard.drifts:
@@ -127,6 +149,14 @@ def learn(spec: JointSpec, data: JointData) -> tuple[Design, Cohort]:
         levels = coding.factor_levels(frame)
         _warn_of_thin_data(given, hazard.spec, levels, known[:, k])
     return design, cohort
+
+
+def _with_every_offset(spec: JointSpec, cohort: Cohort) -> Cohort:
+    """Replicates measure subjects who never were, so one who lacks an offset gets the average."""
+    covariates = dict(cohort.covariates)
+    for text in offset_formulas(spec):
+        covariates[text] = np.nan_to_num(covariates[text], nan=np.nanmean(covariates[text]))
+    return replace(cohort, covariates=covariates)
 
 
 def _origin(spec: JointSpec, data: JointData) -> float:
@@ -155,8 +185,11 @@ def _mean_state(marker: MarkerDesign, cohort: Cohort, visits: Visits) -> np.ndar
     labels = [marker.labels[j] for j in plain]
     if problems := rank_problems(matrix[:, plain], labels):
         raise DataError(*(f"In the marker {marker.spec.name!r}: {text}" for text in problems))
+    working = marker.working(cohort, visits)
+    if offset_formula(marker.spec) and np.ptp(working) == 0:
+        raise DataError(f"The marker {marker.spec.name!r} is constant once its offset is removed.")
     coef = np.zeros(len(marker.labels))
-    coef[np.r_[0, plain]] = least_squares(matrix[:, plain], marker.working(cohort, visits))
+    coef[np.r_[0, plain]] = least_squares(matrix[:, plain], working)
     typical = marker.covariates(cohort)[visits.subject].mean(axis=0)
     typical[marker.drifting] = matrix[:, marker.drifting].mean(axis=0)
     return np.bincount(marker.column_of, coef * typical, minlength=len(marker.column_names))
@@ -170,14 +203,9 @@ def least_squares(matrix: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.r_[values.mean() - means @ slopes, slopes]
 
 
-def _refuse_absorbed(hazard: Hazard, labels: list[str], cohort: Cohort) -> None:
-    if hazard.strata and labels:
-        subject, matrix = cohort.distinct_rows(str(hazard.covariates))
-        codes = cohort.strata[hazard.strata][subject]
-        indicators = pd.get_dummies(codes, drop_first=True, dtype=float).to_numpy()
-        names = [f"stratum {j + 2} of {hazard.strata}" for j in range(indicators.shape[1])]
-        if problems := rank_problems(np.hstack([indicators, matrix]), [*names, *labels]):
-            raise DataError(*(f"In the hazard of {hazard.cause!r}: {text}" for text in problems))
+def _warn_of_empty_time(hazard: HazardDesign, cohort: Cohort) -> None:
+    for message in baseline_warnings(hazard, cohort):
+        warnings.warn(message, DataWarning, stacklevel=5)
 
 
 def _warn_of_thin_data(
