@@ -91,8 +91,6 @@ def piloted(
     structure: EffectStructure,
     earlier: Pilot | None = None,
 ) -> Setup:
-    # The pilot runs each hazard from entry. Dividing by a coarsely integrated chance of reaching
-    # entry would let its optimiser climb that integral's error without end.
     likelihood = Likelihood(design, cohort, from_entry(design, cohort))
     pilot = pilot_fit(likelihood, list(blocks.values()), structure, earlier)
     return Setup(design, cohort, blocks, structure, pilot)

@@ -122,7 +122,9 @@ def learn(spec: JointSpec, data: JointData) -> tuple[Design, Cohort]:
         if not isinstance(link, Association):
             return 0.0
         marker, visits, state = curves[link.marker]
-        return float(link.lagged_features(marker.curve, visits.time).mean(axis=0) @ state)
+        return float(
+            link.lagged_features(marker.curve, winsorised(visits.time)).mean(axis=0) @ state
+        )
 
     working = [marker.working(cohort, visits) for marker, visits, _ in curves.values()]
     design = replace(

@@ -10,8 +10,13 @@ _MOST_TURNS = 8
 _FLOOR = 0.02
 
 
-def climb(density: Density, start: np.ndarray, root: np.ndarray, iterations: int) -> np.ndarray:
-    """Go uphill from ``start``. ``root @ root.T`` is a guess at the covariance."""
+def climb(
+    density: Density, start: np.ndarray, root: np.ndarray, iterations: int, reach: float = np.inf
+) -> np.ndarray:
+    """Go uphill from ``start``, by at most ``reach`` along each column of ``root``.
+
+    ``root @ root.T`` is a guess at the covariance.
+    """
 
     def objective(z: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = density(start + root @ z)
@@ -22,8 +27,9 @@ def climb(density: Density, start: np.ndarray, root: np.ndarray, iterations: int
 
     first = density(start)[0]
     options = {"maxiter": iterations, "gtol": 0.02, "ftol": 1e-12, "maxcor": 30}
+    bounds = optimize.Bounds(-reach, reach)
     result = optimize.minimize(
-        objective, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options
+        objective, np.zeros(len(start)), jac=True, method="L-BFGS-B", bounds=bounds, options=options
     )
     return start + root @ result.x
 

@@ -19,9 +19,11 @@ from pmjoint.numerics.likelihood import Likelihood, gradient
 from pmjoint.numerics.optimise import climb, covariance_root, is_settled
 from pmjoint.numerics.program import Program
 from pmjoint.numerics.translate import BARE
+from pmjoint.numerics.units import likelihood_units
 
 _ORDER = 4
-_MOST_TURNS = 6
+_MOST_TURNS, _MOST_ENTRY_TURNS = 6, 20
+_REACH = 4.0  # SDs
 
 
 class Pilot(NamedTuple):
@@ -125,6 +127,32 @@ class _Coordinates:
             return value - standard @ standard / 2, slope
 
 
+def _allow_for_entry(
+    space: _Coordinates, point: np.ndarray, root: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Go on to the mode of the likelihood that is conditioned on surviving to entry.
+
+    It divides by an integral, whose error an optimiser would climb without end. So each turn moves
+    only a few SDs from where its nodes were placed.
+    """
+    design, cohort, *_ = space.likelihood
+    real = Likelihood(design, cohort, likelihood_units(design, cohort))
+    if real.units.count == len(cohort) or not any(len(h.columns) for h in design.hazards):
+        return point, root
+    orders, q = tuple(2 * order - 1 for order in rough_orders(design)), design.n_effects
+    bare = real.program(real.plan(orders, BARE))
+    levels = np.where(real.units.sign < 0, 3 if q <= 2 else 1, 1 if q <= 2 else 0)
+    for turn in range(_MOST_ENTRY_TURNS):
+        sites = real.sites(bare, space.parameters(point))
+        space.program = real.program(real.plan(orders, 0, sites)._replace(levels=levels))
+        if not np.abs(space.density(point)[1] @ root).max() > 1:
+            break
+        if turn:
+            root = covariance_root(space.density, point, root)
+        point = climb(space.density, point, root, 20, _REACH)
+    return point, root
+
+
 def pilot_fit(
     likelihood: Likelihood,
     blocks: list[Block],
@@ -156,6 +184,8 @@ def pilot_fit(
         previous, point = point, climb(space.density, point, root, 60)
         if np.abs(np.linalg.solve(root, point - previous)).max() < 3 and is_settled(guess, root):
             break
+
+    point, root = _allow_for_entry(space, point, root)
 
     inverse = np.linalg.inv(root)
     information = np.maximum((inverse**2).sum(axis=0) - space.sd**-2, 0)

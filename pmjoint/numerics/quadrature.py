@@ -130,7 +130,7 @@ def _sizes(q: int) -> tuple[int, ...]:
     if q > 3:
         small = max(32, 2 ** (3 * q - 1).bit_length())
         return 2 * q, small, 4 * small, 16 * small, max(2_048, 32 * small)
-    return tuple(n for n in (3, 5, 7, 9, 13, 17, 23, 31, 43) if n**q <= _MOST_NODES)
+    return tuple(n for n in (3, 5, 7, 9, 13, 17, 23, 31, 43, 61, 89, 127) if n**q <= _MOST_NODES)
 
 
 def n_rules(q: int) -> int:

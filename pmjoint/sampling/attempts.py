@@ -9,7 +9,7 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pmjoint.numerics.planning import MAX_BIAS, MAX_INTEGRATED_EFFECTS, Method
+from pmjoint.numerics.planning import MAX_BIAS, MAX_INTEGRATED_EFFECTS
 from pmjoint.sampling.checks import MAX_RHAT, MIN_ESS, note_interrupt
 from pmjoint.sampling.nuts import OutOfTime
 from pmjoint.sampling.runner import Request, Runner
@@ -35,12 +35,19 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "bold": {"draws": 500, "tune": 100, "target_accept": 0.7, **_QUARTER_TURN},
     "quick": {"draws": 500, "tune": 100, "target_accept": 0.8, **_QUARTER_TURN},
     "steady": {"draws": 500, "tune": 200, "target_accept": 0.95, **_QUARTER_TURN},
+    "slow": {"draws": 500, "tune": 300, "target_accept": 0.99, **_QUARTER_TURN},
     "plain": {"draws": 1_000, "tune": 500, "target_accept": 0.9},
     "careful": {"draws": 1_000, "tune": 500, "target_accept": 0.99},
 }
 # What to start over with. Smaller steps cure divergences, and longer trajectories slow mixing.
-_IF_DIVERGENT = {"bold": "steady", "quick": "steady", "steady": "careful", "plain": "careful"}
-_IF_SLOW = {"bold": "plain", "quick": "plain", "steady": "plain"}
+_IF_DIVERGENT = {
+    "bold": "steady",
+    "quick": "steady",
+    "steady": "slow",
+    "slow": "careful",
+    "plain": "careful",
+}
+_IF_SLOW = {"bold": "steady", "quick": "steady", "steady": "plain", "slow": "careful"}
 
 
 @dataclass
@@ -64,50 +71,48 @@ class _Attempts:
         self.fits.append(fit)
 
     def retry(self) -> bool:
-        """Try the likeliest remedy for the last run. Returns whether there was one."""
+        """Apply every remedy that the last run calls for, and run again. Returns whether any was left."""
         runner, fit = self.runner, self.fits[-1]
         attrs, request = fit["posterior"].attrs, runner.request
-        if not attrs["quadrature_bias"] <= MAX_BIAS:
-            if self.replans and runner.method == "integrated" and self._can_switch():
-                return self._switch()
-            if self.replans < _MOST_REPLANS:
-                self.replans += 1
-                runner.replan(fit, runner.method, 10.0**self.replans)
-                self.run()
-                return True
+        is_coarse = not attrs["quadrature_bias"] <= MAX_BIAS
         is_slow = _mixing(attrs) < 1 and not request.draws
-        if is_slow and not attrs["divergences"] and _more_would_do(fit):
+        if is_slow and not (is_coarse or attrs["divergences"]) and _more_would_do(fit):
             self.run(extend=True)
             return True
-        remedies = _IF_DIVERGENT if attrs["divergences"] else _IF_SLOW if is_slow else {}
-        if request.nuts or not remedies:
+        has_new_steps = not request.nuts and self._change_steps(bool(attrs["divergences"]), is_slow)
+        if self._should_switch(is_coarse, is_slow, has_new_steps):
+            self.has_switched = True
+            runner.replan(fit, "integrated" if runner.method == "sampled" else "sampled", 1.0)
+            self.settings = "steady" if runner.method == "integrated" else "plain"
+        elif is_coarse and self.replans < _MOST_REPLANS:
+            runner.replan(fit, runner.method, 10.0**self.replans)
+            self.replans += 1
+        elif not has_new_steps:
             return False
-        # Sampled effects are what usually slows chains, and rough nodes may make them diverge.
-        is_to_blame = (
-            is_slow if runner.method == "sampled" else self.settings in ("steady", "plain")
-        )
-        if (is_to_blame or self.settings not in remedies) and self._can_switch():
-            return self._switch()
-        if self.settings not in remedies:
-            return False
-        self.settings = remedies[self.settings]
         runner.learn_from_last_run()
         self.run()
         return True
 
-    def _can_switch(self) -> bool:
-        planned, is_numba = self.runner.planned, self.runner.request.backend == "numba"
-        can_integrate = 0 < planned.likelihood.design.n_effects <= MAX_INTEGRATED_EFFECTS
-        return planned.may_switch and is_numba and can_integrate and not self.has_switched
+    def _change_steps(self, is_divergent: bool, is_slow: bool) -> bool:
+        remedies = _IF_DIVERGENT if is_divergent else _IF_SLOW if is_slow else {}
+        has_remedy = self.settings in remedies
+        self.settings = remedies.get(self.settings, self.settings)
+        return has_remedy
 
-    def _switch(self) -> bool:
-        other: Method = "integrated" if self.runner.method == "sampled" else "sampled"
-        self.runner.replan(self.fits[-1], other, 1.0)
-        self.has_switched = True
-        if self.settings != "plain" or other == "sampled":
-            self.settings = "steady" if other == "integrated" else "plain"
-        self.run()
-        return True
+    def _should_switch(self, is_coarse: bool, is_slow: bool, has_new_steps: bool) -> bool:
+        """Sampled effects are what usually slows chains. Integrated ones are a last resort's fault."""
+        runner = self.runner
+        can_integrate = 0 < runner.planned.likelihood.design.n_effects <= MAX_INTEGRATED_EFFECTS
+        is_free = runner.planned.may_switch and runner.request.backend == "numba"
+        if self.has_switched or not (can_integrate and is_free):
+            return False
+        if runner.method == "sampled":
+            return is_slow and not runner.request.nuts
+        return (
+            self.replans == _MOST_REPLANS
+            if is_coarse
+            else not (has_new_steps or runner.request.nuts or runner.request.draws)
+        )
 
     def best(self) -> xr.DataTree:
         """The soundest run, with a record of the others."""

@@ -6,10 +6,12 @@ the sum, and then one of its points by their terms, draws from the posterior exa
 roughly the modes are known. This is the Warp-U transformation of Wang, Jones and Meng.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+from pmjoint.numerics.optimise import Density
 
 
 class Mode(NamedTuple):
@@ -29,9 +31,6 @@ class Mode(NamedTuple):
         return float(np.linalg.norm(np.linalg.solve(self.root, point - self.centre)))
 
 
-Evaluate = Callable[[np.ndarray], tuple[float, np.ndarray]]
-
-
 class Fold:
     """The modes cover the first coordinates of a point, and the rest are left as they are."""
 
@@ -47,7 +46,7 @@ class Fold:
         point[: self.size] = centre + root @ z[: self.size]
         return point
 
-    def log_density(self, evaluate: Evaluate, z: np.ndarray) -> tuple[float, np.ndarray]:
+    def log_density(self, evaluate: Density, z: np.ndarray) -> tuple[float, np.ndarray]:
         if len(self.modes) == 1:
             value, gradient = evaluate(self.point(0, z))
             gradient[: self.size] = gradient[: self.size] @ self.modes[0].root
@@ -57,14 +56,14 @@ class Fold:
             return -np.inf, gradients[0]
         return float(total), np.exp(values - total) @ gradients
 
-    def unfold(self, evaluate: Evaluate, z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def unfold(self, evaluate: Density, z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """One of the points that ``z`` stands for, drawn by its weight."""
         if len(self.modes) == 1:
             return self.point(0, z)
         values = self._terms(evaluate, z)[0]
         return self.point(int(np.argmax(values + rng.gumbel(size=len(values)))), z)
 
-    def _terms(self, evaluate: Evaluate, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _terms(self, evaluate: Density, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each mode's log term, and its gradient in ``z``."""
         values, gradients = np.full(len(self.modes), -np.inf), np.zeros((len(self.modes), len(z)))
         for index, mode in enumerate(self.modes):

@@ -23,7 +23,7 @@ from pmjoint.sampling.memory import refuse_too_large
 from pmjoint.sampling.nuts import Run, failure, run_nuts
 from pmjoint.sampling.space import Space
 
-_CHECKED_DRAWS = 12
+_CHECKED_DRAWS, _TRIED_DRAWS = 12, 60
 
 
 class Request(NamedTuple):
@@ -51,7 +51,6 @@ class Runner:
         self._size_effects()
         self.last: Run | None = None
         self.cycles = self._seconds = self._mass_left_out = 0.0
-        self._is_whitened = False
 
     @property
     def method(self) -> Method:
@@ -85,7 +84,7 @@ class Runner:
             self.model, space.n_kept, space.size, request.chains, settings["draws"] * (1 + extend),
             settings["tune"], request.log_likelihood,
         )  # fmt: skip
-        if not self._is_whitened:
+        if self.last is None:
             self._whiten()
         run = run_nuts(
             space, most_gradients=most_cycles / self.gradient_cycles, chains=request.chains,
@@ -129,7 +128,6 @@ class Runner:
             raise
         except Exception as error:  # from a term of the user's
             raise failure(error) from error
-        self._is_whitened = True
 
     def _fold_modes(self) -> None:
         space, (likelihood, plan, _) = self.space, self.planned
@@ -157,12 +155,13 @@ class Runner:
     def replan(self, idata: xr.DataTree, method: Method, strict: float) -> None:
         """Choose sites and nodes from a run's draws, which reach further than the pilot fit did."""
         fit, likelihood = Fit(idata), self.planned.likelihood
-        plan = make_plan(likelihood, fit.centre, fit.spread(_CHECKED_DRAWS), method, strict)
+        hardest = likelihood.hardest(self.planned.plan.orders, fit.spread(_TRIED_DRAWS), 4)
+        plan = make_plan(likelihood, fit.centre, np.r_[hardest, fit.spread(4)], method, strict)
         self.planned = self.planned._replace(plan=plan)
         self.space.data = self._data_with(likelihood.program(plan))
         self._size_effects()
-        self._is_whitened = False
 
     def learn_from_last_run(self) -> None:
         assert self.last is not None
-        self.space.learn_from(self.last.points.reshape(-1, self.space.n_kept))
+        points = self.last.points.reshape(-1, self.space.n_kept)
+        self.space.learn_from(points, self.planned.likelihood.design)

@@ -7,14 +7,17 @@ import numpy as np
 import pymc as pm
 
 from pmjoint.build.model import EFFECTS, likelihood_input
+from pmjoint.design.model import Design
 from pmjoint.errors import FitError
 from pmjoint.numerics import optimise
 from pmjoint.sampling.bend import Bend, profile, straighten
 from pmjoint.sampling.density import Density, evaluate_variables
+from pmjoint.sampling.flow import Flow, fit_flow
 from pmjoint.sampling.fold import Fold, Mode
 from pmjoint.sampling.starts import starting_point
 
 _MOST_WHITENED = 1_500
+_MOST_FLOWED = 150
 _LOOSE = 0.1  # the posterior SD of a log scale beyond which its skew may matter
 _MOST_DRIFT = 10.0  # in log density: a bend that moves the mode's by more has gone wrong
 
@@ -59,7 +62,7 @@ class Space:
         if self.given is not None:
             self.start[self.n_whitened :] = self.given[self.n_whitened :]
         self.bend = self._find_bend(rates)
-        self._is_straightened = False
+        self.flow: Flow | None = None
 
     @property
     def size(self) -> int:
@@ -74,10 +77,14 @@ class Space:
         none = Bend.of_rates(self.start[:p], np.empty((0, p)))
         if not len(rates) or p > _MOST_WHITENED or self.given is not None:
             return none
-        vectors = self._parameters(self.start + np.eye(p + 1, self.n_kept, -1))
-        rows = (vectors[1:] - vectors[0]).T[rates]
+        rows = self._slopes()[rates]
         independent = np.linalg.matrix_rank(rows) == len(rows)
         return Bend.of_rates(self.start[:p], rows) if independent else none
+
+    def _slopes(self) -> np.ndarray:
+        """How the likelihood's vector moves for a unit step in each population coordinate."""
+        vectors = self._parameters(self.start + np.eye(self.n_whitened + 1, self.n_kept, -1))
+        return (vectors[1:] - vectors[0]).T
 
     def evaluate(self, point: np.ndarray, data: list | None = None) -> tuple[float, np.ndarray]:
         """The log density and gradient before whitening, with the model's data or others."""
@@ -118,15 +125,13 @@ class Space:
         return 0 < self.n_whitened <= _MOST_WHITENED
 
     def whiten(self) -> None:
-        """Find the mode nearest the present one, and the curvature there."""
+        """Find the mode nearest the start, and the curvature there."""
         mode = self.fold.modes[0]
         self._require_finite(np.r_[mode.centre, self._typical_rest()])
         if not self.can_whiten:
             return
         mode = self._climbed(mode)
-        if self.given is None and not self._is_straightened:
-            mode, self._is_straightened = self._straightened(mode), True
-        self.fold = Fold([mode])
+        self.fold = Fold([self._straightened(mode) if self.given is None else mode])
 
     def _require_finite(self, point: np.ndarray) -> None:
         value, gradient = self.evaluate(point)
@@ -163,23 +168,30 @@ class Space:
         self.bend = plain
         return mode
 
-    def learn_from(self, points: np.ndarray) -> None:
+    def learn_from(self, points: np.ndarray, design: Design) -> None:
         """Whiten by draws (draw, kept dimension), which know the posterior better than its mode does."""
-        if len(self.fold.modes) > 1 or not self.can_whiten:
-            return
-        mode, population = self.fold.modes[0], points[:, : self.n_whitened]
-        whitened = np.linalg.solve(mode.root, (population - population.mean(axis=0)).T)
-        # Draws that mixed poorly are few in effect, so the curvature keeps a say.
-        covariance = 0.8 * whitened @ whitened.T / len(points) + 0.2 * np.eye(self.n_whitened)
-        values, vectors = np.linalg.eigh(covariance)
-        root = mode.root @ (vectors * np.sqrt(values)) @ vectors.T
-        self.fold = Fold([Mode(population.mean(axis=0), root)])
+        population = points[:, : self.n_whitened]
+        n_distinct = len(np.unique(population, axis=0))
+        if len(self.fold.modes) == 1 and 0 < self.n_whitened <= min(_MOST_FLOWED, n_distinct / 10):
+            self.flow = fit_flow(population, self._drivers_first(design))
+
+    def _drivers_first(self, design: Design) -> np.ndarray:
+        """The coordinates by the first part of the model that each moves: the effects' covariance,
+        associations, markers, hazards' coefficients, baselines. Bare smoothing scales lead."""
+        rank = np.full(design.n_parameters, 3)
+        rank[design.slices["precision"]] = 1
+        for hazard in design.hazards:
+            for part, place in ("association", 2), ("coef", 4), ("baseline", 5):
+                rank[design.at(hazard, part)] = place
+        moves = np.abs(self._slopes()) > 1e-12
+        first = np.where(moves, rank[:, None], rank.max() + 1).min(axis=0)
+        return np.argsort(np.where(moves.any(axis=0), first, 0), kind="stable")
 
     def log_density(self, z: np.ndarray) -> tuple[float, np.ndarray]:
-        return self.fold.log_density(self.evaluate, z)
+        return (self.flow or self.fold).log_density(self.evaluate, z)
 
     def kept_point(self, z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return self.fold.unfold(self.evaluate, z, rng)[: self.n_kept]
+        return (self.flow or self.fold).unfold(self.evaluate, z, rng)[: self.n_kept]
 
     def initial_point(self, seed: int | None) -> np.ndarray:
         """Chains start further apart than the posterior is wide, so that R-hat means something.
@@ -190,7 +202,7 @@ class Space:
         z = rng.integers(2, size=self.size) * 2.0 - 1
         z[:kept] *= rng.uniform(0.8, 1.6, kept)
         z[p:kept] = self.start[p:] + z[p:kept] / 2
-        if self.given is not None:
+        if self.given is not None and self.flow is None:
             centre, root, _ = self.fold.modes[0]
             z[:p] = np.linalg.solve(root, self.given[:p] - centre) + z[:p] / 100
             z[p:kept] = self.given[p:] + (z[p:kept] - self.start[p:]) / 100
