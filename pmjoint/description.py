@@ -6,7 +6,6 @@ from typing import Any
 
 from pmjoint.components.associations import Association
 from pmjoint.components.covariances import LKJ, Cholesky, InverseWishart
-from pmjoint.components.families import NegativeBinomial
 from pmjoint.components.priors import Prior, key_name
 from pmjoint.data.formula import offsets_of, without_offsets
 
@@ -57,11 +56,9 @@ def describe_spec(spec: Any, priors: bool = True) -> Description:
         others = {
             "sigma": "HalfNormal(2.5 sd(y))",
             "nu": "Gamma(2, 0.1)",
-            "shape": "InverseGamma(0.4, 0.3)"
-            if isinstance(marker.family, NegativeBinomial)
-            else "InverseGamma(0.5, 0.08 / var(y))",
+            "shape": "InverseGamma(0.5, 0.08 / var(y))",
             "precision": "InverseGamma(0.5, 0.32 / var(y))",
-            "gaps": "HalfNormal(5)",
+            "gaps": "HalfNormal(2.5 sd(y))",
             "smoothing": "HalfNormal(2.5 sd(y) / sd(term))",
             "population_smoothing": "Gamma(2, 0.8 sd(term) / sd(y))",
         }
@@ -76,11 +73,11 @@ def describe_spec(spec: Any, priors: bool = True) -> Description:
         defaults = {"level": "Normal(log crude rate, 5)"}
         defaults |= {k: text for k, text in _BASELINE.items() if k in hazard.valid_priors()}
         if hazard.covariates:
-            defaults["coef"] = "Normal(0, 2.5 / sd(term))"
+            defaults["coef"] = "Normal(0, 2.5 / sd(term at risk))"
         given = {**hazard.baseline.priors, **hazard.priors}
         for link in hazard.links:
             name = link.label() if isinstance(link, Association) else f"α*({link.marker})"
-            scale = "2.5 / sd(term)" if isinstance(link, Association) else "2.5"
+            scale = "2.5 / sd(term at risk)" if isinstance(link, Association) else "2.5"
             defaults |= (
                 {} if "association" in given or link.priors else {name: f"Normal(0, {scale})"}
             )
@@ -120,7 +117,7 @@ _REPLACES = {
 }
 _BASELINE = {
     "smoothing": "Gamma(2, 4)",
-    "shape": "Gamma(1.5, 0.5)",
+    "shape": "Gamma(1.5, 0.5 min(1, sd(log time)))",
     "growth": "Normal(0, 2.5 / sd(time))",
 }
 

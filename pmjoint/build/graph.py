@@ -7,6 +7,7 @@ import pytensor.tensor as pt
 from pymc.distributions.dist_math import normal_lcdf
 from pytensor.graph import FunctionGraph
 
+from pmjoint.build.factor import LowerFactor
 from pmjoint.build.ops import JointLikelihood, LowerInverse, Product
 from pmjoint.errors import SpecError
 from pmjoint.numerics import program as pg
@@ -35,6 +36,8 @@ def without_kernels(output: Any) -> Any:
             matrix = node.inputs[0]
             inverse = pt.linalg.solve_triangular(matrix, pt.identity_like(matrix), lower=True)
             graph.replace(node.outputs[0], inverse)
+        elif isinstance(node.op, LowerFactor):
+            graph.replace(node.outputs[0], pt.linalg.cholesky(node.inputs[0] @ node.inputs[0].T))
         elif isinstance(node.op, Product):
             graph.replace(node.outputs[0], pt.dot(*node.inputs))
     return graph.outputs[0]

@@ -14,7 +14,7 @@ from pytensor.raise_op import CheckAndRaise
 from pmjoint.arguments import choose
 from pmjoint.build.ops import JointLikelihood
 from pmjoint.build.parameters import Parameters, add_parameters
-from pmjoint.build.pool import datum
+from pmjoint.build.pool import datum, double_precision
 from pmjoint.build.setup import Setup, prepare
 from pmjoint.data import JointData
 from pmjoint.description import Description, describe_spec
@@ -75,6 +75,7 @@ def _add_constant(name: str, values: np.ndarray, dims: str | None = None) -> Non
     )
 
 
+@double_precision()
 def add_likelihood(
     setup: Setup,
     parameters: Parameters,

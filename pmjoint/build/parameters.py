@@ -10,7 +10,7 @@ from pmjoint.build.coefficients import Lines, Requested, request_block
 from pmjoint.build.common import CommonTerms
 from pmjoint.build.covariance import CovarianceRequest
 from pmjoint.build.ops import lower_inverse, product
-from pmjoint.build.pool import ONE, ZERO, Pool, datum, joined
+from pmjoint.build.pool import ONE, ZERO, Pool, datum, double_precision, joined
 from pmjoint.build.setup import Setup
 from pmjoint.design.markers import MarkerDesign
 from pmjoint.design.priors import Block
@@ -27,6 +27,7 @@ class Parameters(NamedTuple):
     stated_priors: list[list[Any]]
 
 
+@double_precision()
 def add_parameters(setup: Setup) -> Parameters:
     """Add the priors to the current model, and the parameters as named deterministics.
 

@@ -4,6 +4,8 @@ Compiling a graph takes far longer than sampling a small model. With the priors 
 numbers passed as data, most specs have the very same graph, and so share one compiled function.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,6 +24,13 @@ ZERO, ONE = -1, -2
 """Handles of the two constants."""
 _JITTER = 0.1  # of a natural unit: how far PyMC's jitter of ±1 moves a start
 _AFFINE = {"Cauchy": ("alpha", "beta"), "Laplace": ("mu", "b"), "Logistic": ("mu", "s")}
+
+
+@contextmanager
+def double_precision() -> Iterator[None]:
+    """The kernel works in float64, whatever PyTensor is set to for the user's other models."""
+    with pytensor.config.change_flags(floatX="float64"):
+        yield
 
 
 def datum(values: Any, dtype: Any = float) -> Any:

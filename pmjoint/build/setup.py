@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from pmjoint.build.identification import refuse_noiseless, refuse_unidentified
 from pmjoint.data import JointData
 from pmjoint.design.baseline_priors import baseline_block
 from pmjoint.design.cohort import Cohort
@@ -50,10 +51,12 @@ def prepare(spec: JointSpec, data: JointData) -> Setup:
     structure = effect_structure(design, cohort)
     guessed = spreads_in_population(design, cohort, structure.guess)
     setup = piloted(design, cohort, _blocks(design, cohort, guessed), structure)
+    refuse_noiseless(design, setup.pilot.parameters)
     found = spreads_at_risk(design, cohort, setup.pilot.parameters, rough_orders(design), guessed)
     blocks = setup.blocks | _hazard_blocks(design, cohort, found)
     if any(_was_held_back(setup, block) for block in blocks.values()):
-        return piloted(design, cohort, blocks, structure, setup.pilot)
+        setup = piloted(design, cohort, blocks, structure, setup.pilot)
+    refuse_unidentified(design, cohort, setup.pilot)
     return replace(setup, blocks=blocks)
 
 

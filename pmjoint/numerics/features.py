@@ -21,6 +21,12 @@ Spreads = list[np.ndarray]
 _MOST_SUBJECTS = 2_000
 
 
+def even_sample(cohort: Cohort) -> Cohort:
+    """Enough subjects for a rough figure, evenly spaced in the order of their exits."""
+    ranks = np.linspace(0, len(cohort) - 1, min(len(cohort), _MOST_SUBJECTS)).round().astype(int)
+    return cohort.take(np.sort(np.argsort(cohort.exit, kind="stable")[ranks]))
+
+
 def _weights(design: Design, hazard: HazardDesign, time: float) -> np.ndarray:
     """(association, state column)."""
     links = [link for link in hazard.links if isinstance(link.link, Association)]
@@ -61,8 +67,7 @@ def spreads_at_risk(
     """
     if not any(map(len, rough)):
         return rough
-    ranks = np.linspace(0, len(cohort) - 1, min(len(cohort), _MOST_SUBJECTS)).astype(int)
-    some = cohort.take(np.sort(np.argsort(cohort.exit, kind="stable")[ranks]))
+    some = even_sample(cohort)
     means, roots = _effects(Likelihood(design, some, from_entry(design, some)), parameters, orders)
     states = design.states(some, parameters, means)
     found = []

@@ -12,6 +12,7 @@ from pymc.util import RandomState, get_random_generator
 from threadpoolctl import threadpool_limits
 
 from pmjoint.arguments import choose, require_count, require_kind
+from pmjoint.build.pool import double_precision
 from pmjoint.design.record import RECORD
 from pmjoint.errors import ConvergenceWarning, FitError, SpecError
 from pmjoint.posterior.fit import Fit
@@ -29,6 +30,7 @@ _UNUSABLE = {"model", "trace", "return_inferencedata", "kwargs", "pm_sample_kwar
 _NUTPIE_NAMES = {"max_treedepth": "maxdepth"}
 
 
+@double_precision()
 def sample(
     model: pm.Model,
     draws: int | None = None,
@@ -98,5 +100,5 @@ def sample(
             attrs = idata["posterior"].attrs
             attrs["problems"] = f"{attrs['problems']} {error}".strip()
     if (problems := idata["posterior"].attrs["problems"]) and WARN.get():
-        warnings.warn(problems, ConvergenceWarning, stacklevel=2)
+        warnings.warn(problems, ConvergenceWarning, stacklevel=3)
     return idata

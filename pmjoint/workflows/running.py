@@ -1,11 +1,14 @@
 """Run many fits, here or on an executor, with the same results either way."""
 
+import signal
+import threading
 import warnings
-from collections.abc import Callable, Generator, Mapping, MutableMapping
+from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping
 from concurrent.futures import Executor, as_completed
-from contextlib import closing
+from contextlib import closing, contextmanager
 from contextvars import ContextVar, copy_context
 from functools import partial
+from types import FrameType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -87,6 +90,29 @@ def _outcomes(
             future.cancel()
 
 
+@contextmanager
+def _interrupts() -> Iterator[list[KeyboardInterrupt]]:
+    """A list of the Ctrl-Cs so far. Python drops one that lands in a finaliser or a callback."""
+    seen: list[KeyboardInterrupt] = []
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield seen
+        return
+
+    def noting(number: int, frame: FrameType | None) -> None:
+        try:
+            handler(number, frame)
+        except KeyboardInterrupt as interrupt:
+            seen.append(interrupt)
+            raise
+
+    signal.signal(signal.SIGINT, noting)
+    try:
+        yield seen
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
 def run_all(
     function: Callable,
     jobs: Mapping[Any, tuple],
@@ -100,7 +126,7 @@ def run_all(
     """
     finished, errors = {} if finished is None else finished, {}
     waiting = {key: arguments for key, arguments in jobs.items() if key not in finished}
-    with closing(_outcomes(function, waiting, executor)) as outcomes:
+    with closing(_outcomes(function, waiting, executor)) as outcomes, _interrupts() as interrupts:
         for key, outcome in track(outcomes, "Fitting", len(waiting), disable=not progressbar):
             try:
                 result = outcome()
@@ -108,6 +134,8 @@ def run_all(
                 errors[key] = error
             else:
                 finished[key] = result
+            if interrupts:
+                raise KeyboardInterrupt
     if len(errors) == len(jobs):
         raise errors[next(iter(jobs))]
     failed = {key: f"{type(errors[key]).__name__}: {errors[key]}" for key in jobs if key in errors}
