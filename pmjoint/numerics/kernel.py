@@ -27,8 +27,9 @@ from pmjoint.numerics.lanes import (
     view,
 )
 
-VALUE, GRADIENT, GIVEN = range(3)
-"""What to compute. With GIVEN, ``effects`` holds b itself and only the score is meaningful."""
+VALUE, GRADIENT, GIVEN, SHARES = range(4)
+"""What to compute. With GIVEN, ``effects`` holds b itself and only the score is meaningful.
+SHARES is VALUE, with each node's share of its unit's integral in ``out_effects``."""
 
 # Rows of the scratch arrays: one entry per node, per effect or state column, and per pair of effects.
 _DENSITY, _AFTER, _EVENT, _SHARE, _PULL = range(5)
@@ -36,6 +37,14 @@ _E, _B, _LINEAR, _CENTRE, _STATE, _SLOPE, _D_STATE, _D_B, _D_E, _D_LINEAR, _LOAD
     12
 )
 _PRIOR, _D_PRIOR, _PRECISION, _ROOT, _D_ROOT, _MIDDLE = range(6)
+
+
+@helper
+def _node_entry(tables: bk.Tables, own: bool, first: int, n: int, column: int) -> Any:
+    """A coordinate of a block's node n, or in the last column its log weight."""
+    if own:
+        return tables.pool[first + n * tables.nodes.shape[1] + column]
+    return lanes(tables.nodes[first + n, column])
 
 
 @helper
@@ -52,14 +61,16 @@ def _sum_terms(
     """Add every term's value at every node to ``node``, keeping what the gradient will need.
 
     The thirds of ``kept`` are a term's derivatives in its predictor, and a measurement's in a and b.
-    With no gradient to follow, ``third`` is 0 and they overwrite each other.
+    With no gradient to follow, ``third`` is 0 and every term overwrites the first row.
     """
     terms, columns, nodes = tables.terms, tables.columns, tables.nodes
     start, first = tables.blocks[block, pg.TERM_END], tables.blocks[block + 1, pg.FIRST_NODE]
     count: Any = np.int64(tables.blocks[block + 1, pg.N_NODES])
     q = nodes.shape[1] - 1 if count else 0
+    own = tables.blocks[block + 1, pg.OWN_NODES] > 0
     for t in range(start, tables.blocks[block + 1, pg.TERM_END]):
         centre = bk.predictor(terms, t, columns, slot, vector[_STATE])
+        row = np.int64(t - start) if third else np.int64(0)
         for r in range(q):
             loading = lanes(0.0)
             for c in range(terms[t, pg.N_COLUMNS]):
@@ -70,10 +81,10 @@ def _sum_terms(
         for n in range(max(count, 1)):
             eta = centre
             for r in range(q):
-                eta += vector[_LOADING, r] * nodes[first + n, r]
+                eta += vector[_LOADING, r] * _node_entry(tables, own, first, n, r)
             if terms[t, pg.KIND] == pg.HAZARD:
                 hazard = exp(eta)
-                kept[t - start, n] = hazard
+                kept[row, n] = hazard
                 node[_DENSITY, n] -= slot[terms[t, pg.TOTAL]] * hazard
                 if terms[t, pg.AFTER]:
                     node[_AFTER, n] += slot[terms[t, pg.AFTER]] * hazard
@@ -84,12 +95,12 @@ def _sum_terms(
                 value, slope, d_a, d_b, _ = term_function(terms[t, pg.KIND], eta, a, b)
                 mask = slot[terms[t, pg.EVENT]]
                 node[_DENSITY, n] += mask * value
-                kept[t - start, n] = mask * slope
-                kept[third + t - start, n] = mask * d_a
-                kept[2 * third + t - start, n] = mask * d_b
+                kept[row, n] = mask * slope
+                kept[third + row, n] = mask * d_a
+                kept[2 * third + row, n] = mask * d_b
             else:
                 node[_DENSITY, n] += eta * (0.5 * eta - slot[terms[t, pg.TOTAL]])
-                kept[t - start, n] = eta - slot[terms[t, pg.TOTAL]]
+                kept[row, n] = eta - slot[terms[t, pg.TOTAL]]
 
 
 @helper
@@ -108,6 +119,7 @@ def _reverse_terms(
     start, first = tables.blocks[block, pg.TERM_END], tables.blocks[block + 1, pg.FIRST_NODE]
     count: Any = np.int64(tables.blocks[block + 1, pg.N_NODES])
     q = nodes.shape[1] - 1 if count else 0
+    own = tables.blocks[block + 1, pg.OWN_NODES] > 0
     for t in range(start, tables.blocks[block + 1, pg.TERM_END]):
         hazard = terms[t, pg.KIND] == pg.HAZARD
         if terms[t, pg.KIND] > pg.SITE:
@@ -137,7 +149,7 @@ def _reverse_terms(
         for r in range(q):
             moment = lanes(0.0)
             for n in range(count):
-                moment += node[_PULL, n] * nodes[first + n, r]
+                moment += node[_PULL, n] * _node_entry(tables, own, first, n, r)
             vector[_LOADING, r] = moment
         adjoint[terms[t, pg.BASE]] += d_eta
         adjoint[terms[t, pg.OFFSET]] += d_eta
@@ -258,6 +270,7 @@ def _run(
         row = blocks[block + 1]
         start, stop = np.int64(blocks[block, pg.STEP_END]), np.int64(row[pg.STEP_END])
         count, size, end = np.int64(row[pg.N_NODES]), np.int64(row[pg.SIZE]), row[pg.SLOT_END]
+        own, first = row[pg.OWN_NODES] > 0, row[pg.FIRST_NODE]
         bk.clear(slot, local, end)
         bk.gather(offsets, units, block, slots[0], first_offset)
         bk.run_steps(tables.steps, start, stop, tables.pool, slot, saved, n_shared)
@@ -284,7 +297,7 @@ def _run(
             vector[_STATE, s] = slot[local + pg.STATE + s] + vector[_B, effect_of[s]]
 
         for n in range(max(count, 1)):
-            node[_DENSITY, n] = tables.nodes[row[pg.FIRST_NODE] + n, q] if count else 0.0
+            node[_DENSITY, n] = _node_entry(tables, own, first, n, q) if count else lanes(0.0)
             node[_AFTER, n], node[_EVENT, n] = lanes(0.0), slot[local + pg.CENSORED]
         _sum_terms(tables, block, slot, vector, matrix[_ROOT], node, kept, third)
         top, mass, score = _integrate(node, max(count, 1), mode != GRADIENT)
@@ -295,7 +308,11 @@ def _run(
         if mode != GRADIENT:
             vector[_OUT, 0], vector[_OUT, 1] = value, score
             bk.scatter(vectors[_OUT], np.int64(0), units, block, size, out)
-            if count == 0:
+            if mode == SHARES:
+                for n in range(count):
+                    node[_SHARE, n] *= node[_EVENT, n] / mass
+                bk.scatter(nodes[_SHARE], np.int64(0), units, block, size, out_effects)
+            elif count == 0:
                 bk.scatter(vectors[_B], np.int64(0), units, block, size, out_effects)
             continue
 
@@ -324,7 +341,25 @@ def _run(
         bk.reverse_steps(tables.steps, zero, n_shared, tables.pool, adjoint, saved, zero)
         _collect(parameters, total(weights), adjoint, matrix[_D_PRIOR], gradient)
     keep((slots, vectors, matrices, nodes, kept_values, saved_values))
-    return total(density)
+    return total(density) + (_idle_effects(tables, effects, out_effects) if mode == GRADIENT else 0.0)
+
+
+@helper
+def _idle_effects(tables: bk.Tables, effects: Array, d_effects: Array) -> float:
+    """A standard normal log density for rows of ``effects`` whose units are integrated instead.
+
+    Nothing else reads those rows, but NUTS samples them with the rest.
+    """
+    density = 0.0
+    for block in range(len(tables.units)):
+        if not tables.blocks[block + 1, pg.OWN_NODES]:
+            continue
+        for lane in range(tables.blocks[block + 1, pg.SIZE]):
+            unit = tables.units[block, lane]
+            for r in range(effects.shape[1] if unit < len(effects) else 0):
+                density -= 0.5 * (effects[unit, r] * effects[unit, r] + math.log(2 * math.pi))
+                d_effects[unit, r] = -effects[unit, r]
+    return density
 
 
 @helper
@@ -371,9 +406,8 @@ def _entry_point(version: str) -> Any:
         square = bk.scratch((_MIDDLE + 1) * (q + 1), q + 1)
         matrices = square.reshape((_MIDDLE + 1, q + 1, q + 1, square.shape[2]))
         nodes = bk.scratch(np.int64(_PULL + 1), n_nodes)
-        kept = bk.scratch(
-            (3 if mode == GRADIENT else 1) * np.int64(integers[pg.MAX_TERMS]), n_nodes
-        )
+        n_kept = 3 * np.int64(integers[pg.MAX_TERMS]) if mode == GRADIENT else np.int64(1)
+        kept = bk.scratch(n_kept, n_nodes)
         saved = bk.scratch(np.int64(1), np.int64(integers[pg.MAX_STEPS]))
         return _run(
             mode, parameters, effects, offsets, bk.unpack(reals, integers),

@@ -249,7 +249,7 @@ def keep(context: Any, arrays: Any) -> Any:
 
 
 # numba's cache watches only the file that defines a kernel, so entry points close over this too.
-_SOURCES = ("lanes.py", "program.py", "densities.py", "blocks.py", "kernel.py")
+_SOURCES = ("lanes.py", "program.py", "densities.py", "blocks.py", "kernel.py", "sites.py")
 SOURCE_HASH = hashlib.sha256(
     b"".join(Path(__file__).with_name(name).read_bytes() for name in _SOURCES)
 ).hexdigest()[:16]

@@ -74,6 +74,14 @@ class Likelihood(NamedTuple):
     def take(self, index: np.ndarray) -> "Likelihood":
         return self._replace(units=self.units.take(index))
 
+    def part(self, index: np.ndarray) -> "Likelihood":
+        """Like ``take``, but it drops the other subjects, whose visits would slow its programs."""
+        units = self.units.take(index)
+        subjects, renumbered = np.unique(units.subject, return_inverse=True)
+        offsets = self.offsets[subjects] if self.offsets.size else NONE
+        cohort = self.cohort.take(subjects)
+        return Likelihood(self.design, cohort, units._replace(subject=renumbered), offsets)
+
     def program(self, plan: Plan) -> Program:
         return translate(self.design, self.cohort, self.units, plan, bool(self.offsets.size))
 
@@ -90,13 +98,16 @@ class Likelihood(NamedTuple):
             [pointwise(program, self.units.count, p, NONE, offsets)[column] for p in points]
         )
 
-    def sites(self, program: Program, parameters: np.ndarray) -> np.ndarray | None:
-        """Each unit's site at those parameters, from a program that has none."""
+    def sites(self, program: Program, parameters: np.ndarray, modes: np.ndarray = NONE) -> np.ndarray | None:
+        """Each unit's site at those parameters, from a program that has none.
+
+        ``modes`` (unit, effect), if given, says where each search starts, and gets where it ends.
+        """
         columns = site_columns(self.design)
         if not len(columns):
             return None
         out = np.empty((self.units.count, len(columns) * (len(columns) + 1)))
-        find_sites(_c(parameters), _c(self.unit_offsets(self.offsets)), *program, columns, out)
+        find_sites(_c(parameters), _c(self.unit_offsets(self.offsets)), *program, columns, modes, out)
         # A site only places the nodes, so one that overflowed can be left out.
         out[~np.isfinite(out).all(axis=1)] = 0
         return out

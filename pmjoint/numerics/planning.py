@@ -6,8 +6,10 @@ import numpy as np
 
 from pmjoint.errors import SpecError
 from pmjoint.numerics.likelihood import Likelihood, gradient, much_finer, pointwise
+from pmjoint.numerics.mixtures import budgets
 from pmjoint.numerics.program import Program, work
 from pmjoint.numerics.quadrature import n_rules
+from pmjoint.numerics.tails import adapted_plan, choose_levels, has_far_modes
 from pmjoint.numerics.translate import FAINT, SAMPLED, Plan
 
 Method = Literal["auto", "sampled", "integrated"]
@@ -17,6 +19,8 @@ MAX_BIAS = 0.05
 """The most that quadrature may move a posterior mean, in posterior SDs."""
 # Gradients for an effective draw, and the cycles that each costs outside the kernel, as measured.
 _INTEGRATED_STEPS, _SAMPLED_STEPS, _OVERHEAD = 3.5, 5.0, 1.2e5
+# A mixture's rule is checked against one this many levels finer: the next may have the same nodes.
+_MIXTURE_STEP = 2
 
 
 def make_plan(
@@ -33,7 +37,7 @@ def make_plan(
     """
     design, n = likelihood.design, len(likelihood.cohort)
     q = design.n_effects
-    sited = likelihood.sited(likelihood.orders(points), centre, 0)
+    sited = adapted_plan(likelihood, likelihood.orders(points), centre, 0)
     # Errors of this size in every subject, all of one sign, would move a mean by 0.02 SD or so.
     tolerance = 0.02 / np.sqrt(max(n, 4_000)) / strict
     if sited.sites is None and method != "sampled":  # no hazard reads the effects
@@ -43,16 +47,14 @@ def make_plan(
             f'effects="integrated" is for up to {MAX_INTEGRATED_EFFECTS} random effects, and this '
             f'model has {q}. Use effects="auto".'
         )
-    levels = np.full(likelihood.units.count, SAMPLED)
-    if len(divisors := np.flatnonzero(likelihood.units.sign < 0)):
-        levels[divisors] = (
-            likelihood.take(divisors).levels(sited.take(divisors), points, tolerance)[0].levels
-        )
-    sampled = sited._replace(levels=levels)
+    if method == "integrated":
+        return choose_levels(likelihood, sited, points, tolerance, _MIXTURE_STEP)[0]
+    summed = likelihood.units.sign < 0
+    if sited.mixtures is not None and method == "auto":
+        summed |= has_far_modes(sited.mixtures)
+    sampled = _sampled_but(likelihood, sited, np.flatnonzero(summed), points, tolerance)
     if method == "sampled" or q > MAX_INTEGRATED_EFFECTS:
         return sampled
-    if method == "integrated":
-        return likelihood.levels(sited, points, tolerance)[0]
 
     def cost(plan: Plan) -> float:
         return _INTEGRATED_STEPS * (work(likelihood.program(plan)) + _OVERHEAD)
@@ -60,10 +62,29 @@ def make_plan(
     program = likelihood.program(sampled)
     steps = _SAMPLED_STEPS * _coupling(likelihood, program, centre, root) ** 1.5
     sampled_cost = steps * (work(program) + _OVERHEAD + 25 * n * q)
-    if cost(likelihood.plan(sited.orders, FAINT)) > sampled_cost:
+    cheapest = likelihood.plan(sited.orders, FAINT) if sited.mixtures is None else sited
+    if cost(cheapest) > sampled_cost:
         return sampled
-    integrated, errors = likelihood.levels(sited, points, tolerance)
+    integrated, errors = choose_levels(likelihood, sited, points, tolerance, _MIXTURE_STEP)
     return integrated if errors.mean() <= tolerance and cost(integrated) < sampled_cost else sampled
+
+
+def _sampled_but(
+    likelihood: Likelihood, sited: Plan, summed: np.ndarray, points: np.ndarray, tolerance: float
+) -> Plan:
+    """A plan that integrates the units ``summed``, and samples the others' effects."""
+    plan = sited.at(SAMPLED)
+    if not len(summed):
+        return plan._replace(mixtures=None)
+    some, _ = choose_levels(
+        likelihood.take(summed), sited.take(summed), points, tolerance, _MIXTURE_STEP
+    )
+    plan.levels[summed] = some.levels
+    if some.corrections is None:
+        return plan
+    corrections = np.zeros(len(plan.levels))
+    corrections[summed] = some.corrections
+    return plan._replace(corrections=corrections)
 
 
 def _coupling(likelihood: Likelihood, program: Program, centre: np.ndarray, root: Any) -> float:
@@ -100,6 +121,9 @@ def quadrature_bias(
     q, count = likelihood.design.n_effects, likelihood.units.count
     if plan.sites is None:
         levels = plan.levels
+    elif plan.mixtures is not None:
+        higher = np.minimum(plan.levels + _MIXTURE_STEP, len(budgets(q)) - 1)
+        levels = np.where(plan.levels == SAMPLED, SAMPLED, higher)
     else:
         # The finest rule can only be compared with the one before it.
         higher = np.maximum(plan.levels, 0) + 1
@@ -107,7 +131,7 @@ def quadrature_bias(
             plan.levels == SAMPLED, SAMPLED, np.where(higher < n_rules(q), higher, higher - 2)
         )
     orders = tuple(map(much_finer, plan.orders))
-    finer = likelihood.program(Plan(orders, levels, plan.sites))
+    finer = likelihood.program(plan._replace(orders=orders, levels=levels))
     rng, offsets = np.random.default_rng(0), likelihood.unit_offsets(likelihood.offsets)
     changes = []
     for point in points:

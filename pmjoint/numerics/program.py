@@ -32,7 +32,7 @@ STEPS, TERMS, BLOCKS, PAIRS, COLUMNS, UNITS, EFFECT_OF = range(7)
 # Columns of the tables.
 TARGET, SOURCE, DATA, FUNCTION = range(4)
 KIND, BASE, OFFSET, LOADINGS, FIRST_COLUMN, N_COLUMNS, TOTAL, AFTER, EVENT = range(9)
-STEP_END, TERM_END, SLOT_END, N_PAIRS, FIRST_NODE, N_NODES, SIZE = range(7)
+STEP_END, TERM_END, SLOT_END, N_PAIRS, FIRST_NODE, N_NODES, OWN_NODES, SIZE = range(8)
 # The functions of steps, and the kinds of term.
 IDENTITY, EXP, LOG, LOG_GAMMA, X_LOG_X = range(5)
 HAZARD, SITE, POISSON, BINOMIAL, BETA, STUDENT, CENSORED_NORMAL = range(7)
@@ -75,6 +75,8 @@ class ProgramWriter:
     def __post_init__(self) -> None:
         self.blocks = np.arange(len(self.units))
         self.n_pairs = np.zeros(len(self.units), int)
+        self._own_counts = np.zeros(len(self.units), int)
+        self._own_rows = np.empty((0, WIDTH))
         # The last counter is the shared one, so that SHARED indexes it.
         self._next = np.full(len(self.units) + 1, self.offset(self.n_offsets))
         self._next[SHARED] = PARAMETERS + self.n_parameters
@@ -175,6 +177,14 @@ class ProgramWriter:
         fields = (block, kind, base, offset, loadings, first, used, total, after, event)
         self._terms.append(np.column_stack(np.broadcast_arrays(*fields)))
 
+    def own_nodes(self, blocks: np.ndarray, counts: np.ndarray, nodes: np.ndarray) -> None:
+        """Give each lane of those blocks its own rule, in place of the block's.
+
+        ``nodes`` is (node, effects + log weight, lane), with ``counts`` nodes for each block.
+        """
+        self._own_counts[blocks] = counts
+        self._own_rows = nodes.reshape(-1, WIDTH)
+
     def finish(self, rules: list[np.ndarray], rule_of: np.ndarray) -> Program:
         """Pack the buffers. A rule is (node, effects + log weight); one with no nodes samples."""
         n_shared = int(self._next[SHARED])
@@ -197,6 +207,13 @@ class ProgramWriter:
         blocks[1:, SLOT_END], blocks[1:, N_PAIRS] = placed(self._next[:SHARED]), self.n_pairs
         blocks[1:, FIRST_NODE] = (np.cumsum(counts) - counts)[rule_of]
         blocks[1:, N_NODES], blocks[1:, SIZE] = counts[rule_of], self.sizes
+        # Lanes' own nodes follow the steps' data in the pool.
+        own = 1 + np.flatnonzero(self._own_counts)
+        own_counts = self._own_counts[own - 1]
+        own_starts = (np.cumsum(own_counts) - own_counts) * (self.n_effects + 1)
+        blocks[own, FIRST_NODE] = len(pool) + own_starts
+        blocks[own, N_NODES], blocks[own, OWN_NODES] = own_counts, True
+        n_pool = len(pool) + len(self._own_rows)
 
         pairs = np.array(self._pairs, int).reshape(-1, 3)
         tables = [placed(steps[:, 1:]), placed(terms[:, 1:]), blocks, placed(pairs)]
@@ -205,11 +222,11 @@ class ProgramWriter:
         starts = TABLES + 2 * len(tables) + np.cumsum(lengths) - lengths
         header = [n_shared, blocks[:, SLOT_END].max(), self.n_effects, len(self.effect_of)]
         header += [np.diff(blocks[:, TERM_END]).max(), max(1, blocks[:, N_NODES].max())]
-        header += [blocks[0, STEP_END] + np.diff(blocks[:, STEP_END]).max(), len(pool)]
+        header += [blocks[0, STEP_END] + np.diff(blocks[:, STEP_END]).max(), n_pool]
         parts: list[Any] = [header, np.column_stack([starts, lengths]), *tables]
         integers = np.concatenate([np.ravel(p) for p in parts], dtype=np.uint32, casting="unsafe")
-        reals = _aligned(pool.size + sum(rule.size for rule in rules))
-        np.concatenate([pool.ravel(), *(rule.ravel() for rule in rules)], out=reals)
+        reals = _aligned(n_pool * WIDTH + sum(rule.size for rule in rules))
+        np.concatenate([part.ravel() for part in (pool, self._own_rows, *rules)], out=reals)
         return Program(reals, integers)
 
 

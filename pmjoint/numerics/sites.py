@@ -18,6 +18,7 @@ from pmjoint.numerics.lanes import (
     body,
     exp,
     helper,
+    if_positive,
     keep,
     lanes,
     maximum,
@@ -29,6 +30,7 @@ from pmjoint.numerics.lanes import (
 _LINEAR, _B, _STATE, _SLOPE, _PULL, _WHITE, _STEP, _OUT = range(8)
 _PRIOR, _PRECISION, _CURVATURE, _SYSTEM, _ROOT = range(5)
 _MAX_ITERATIONS = 60
+_SETTLED = 1e-3  # squared distance from a mode, in SDs, at which a search from a start ends
 _LARGEST_MOVE = 2.0  # of any predictor in one Newton step, since an exponential overshoots
 
 
@@ -69,9 +71,12 @@ def _expand(
 
 @helper
 def _newton_step(
-    tables: bk.Tables, block: int, slot: Array, q: int, vector: Array, matrix: Array
+    tables: bk.Tables, block: int, slot: Array, q: int, vector: Array, matrix: Array, apart: bool
 ) -> float:
-    """Move b toward its mode, and return the block's squared distance from it in SDs."""
+    """Move b toward its mode, and return the block's squared distance from it in SDs.
+
+    With ``apart``, no lane's path depends on the others, which matters when it has several modes.
+    """
     effect_of, terms, system = tables.effect_of, tables.terms, matrix[_SYSTEM]
     for r in range(q):
         vector[_PULL, r] = vector[_LINEAR, r]
@@ -91,11 +96,17 @@ def _newton_step(
         for c in range(terms[t, pg.N_COLUMNS]):
             effect = effect_of[tables.columns[terms[t, pg.FIRST_COLUMN] + c]]
             move += slot[terms[t, pg.LOADINGS] + c] * vector[_STEP, effect]
+        if apart and terms[t, pg.KIND] == pg.HAZARD:  # it may be there only for other lanes
+            move = if_positive(slot[terms[t, pg.TOTAL]] + slot[terms[t, pg.EVENT]], move, 0.0)
         largest = maximum(move * move, largest)
     distance, damping = lanes(0.0), _LARGEST_MOVE / sqrt(largest)
     for r in range(q):
-        vector[_B, r] += damping * vector[_STEP, r]
         distance += vector[_WHITE, r] * vector[_WHITE, r]
+    if apart:
+        damping = if_positive(distance - _SETTLED, damping, 0.0)
+        distance = if_positive(distance - _SETTLED, distance, 0.0)
+    for r in range(q):
+        vector[_B, r] += damping * vector[_STEP, r]
     return total(distance)
 
 
@@ -130,6 +141,7 @@ def _run(
     slots: Array,
     vectors: Array,
     matrices: Array,
+    modes: Array,
     out: Array,
 ) -> None:
     blocks, effect_of, q = tables.blocks, tables.effect_of, tables.nodes.shape[1] - 1
@@ -149,12 +161,14 @@ def _run(
         )  # fmt: skip
         for r in range(q):
             vector[_B, r] = 0.0
+        bk.gather(modes, tables.units, block, vectors[_B], zero)
         distance = np.inf
         for iteration in range(_MAX_ITERATIONS + 1):
             _expand(tables, block, slot, local, vector, matrix[_CURVATURE])
             if distance < 1e-10 or iteration == _MAX_ITERATIONS:
                 break
-            distance = _newton_step(tables, block, slot, q, vector, matrix)
+            distance = _newton_step(tables, block, slot, q, vector, matrix, len(modes) > 0)
+        bk.scatter(vectors[_B], zero, tables.units, block, np.int64(row[pg.SIZE]), modes)
         _write_site(effect_of, columns, vector, matrix)
         bk.scatter(vectors[_OUT], zero, tables.units, block, np.int64(row[pg.SIZE]), out)
     keep((slots, vectors, matrices))
@@ -163,9 +177,12 @@ def _run(
 def _entry_point(version: str) -> Any:
     @numba.njit(cache=True, nogil=True, error_model="numpy")
     def find_sites(
-        parameters: Array, offsets: Array, reals: Array, integers: Array, columns: Array, out: Array
+        parameters: Array, offsets: Array, reals: Array, integers: Array, columns: Array, modes: Array, out: Array
     ) -> None:
-        """Fill ``out`` (unit, columns² + columns) from a program that has no sites yet."""
+        """Fill ``out`` (unit, columns² + columns) from a program that has no sites yet.
+
+        ``modes`` (unit, effect) holds starts, and gets the modes. If it is empty, all start at zero.
+        """
         version  # noqa: B018 (makes the source hash part of numba's cache key)
         size = max(np.int64(integers[pg.N_EFFECTS]), np.int64(integers[pg.N_STATE])) + 1
         n_slots = np.int64(max(integers[pg.N_SLOTS], integers[pg.MAX_STEPS]))
@@ -173,7 +190,7 @@ def _entry_point(version: str) -> Any:
         _run(
             parameters, offsets, bk.unpack(reals, integers), np.int64(integers[pg.N_SHARED]),
             columns, bk.scratch(np.int64(2), n_slots), bk.scratch(np.int64(_OUT + 1), size * size),
-            square.reshape((_ROOT + 1, size, size, square.shape[2])), out,
+            square.reshape((_ROOT + 1, size, size, square.shape[2])), modes, out,
         )  # fmt: skip
 
     return find_sites

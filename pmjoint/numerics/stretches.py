@@ -8,8 +8,11 @@ effects so far that no one set of nodes serves both, and each integral gets its 
 import numpy as np
 
 from pmjoint.numerics.likelihood import SCORE, Likelihood
+from pmjoint.numerics.tails import adapted_plan, calibrated, join_plans
 from pmjoint.numerics.translate import BARE, FAINT, Plan
 from pmjoint.numerics.units import join
+
+_LEAST_SHARED_SCORE = -1.0
 
 
 def plan_stretches(
@@ -55,3 +58,37 @@ def plan_stretches(
     plan = Plan(orders, np.r_[kept.levels, own.levels], np.r_[kept.sites, own.sites])
     both = likelihood._replace(units=join(units.take(easy), halves.units))
     return both, plan, np.arange(both.units.count) < len(easy)
+
+
+def plan_heavy_stretches(
+    likelihood: Likelihood,
+    orders: tuple[int, ...],
+    centre: np.ndarray,
+    points: np.ndarray,
+    tolerance: float,
+    own_tolerance: float,
+) -> tuple[Likelihood, Plan, np.ndarray]:
+    """``plan_stretches`` under heavy tails. Its corrections are to whichever of the two is read.
+
+    Surviving a stretch multiplies the effects' density by at most 1 / P(surviving). So where that
+    is likely, nodes that suit the history suit the ratio. An event has no such bound.
+    """
+    units = likelihood.units
+    history = adapted_plan(likelihood._replace(units=units.divisors()), orders, centre, 0)
+    rough = likelihood.values(history.at(1), points, SCORE).min(axis=0)
+    shares = (rough > _LEAST_SHARED_SCORE) & ~units.possible.any(axis=1)
+    easy, hard = np.flatnonzero(shares), np.flatnonzero(~shares)
+    plans, parts = [], []
+    if len(easy):
+        ratios = likelihood.take(easy)
+        plans.append(calibrated(ratios, history.take(easy), points, tolerance, SCORE)[0])
+        parts.append(ratios.units)
+    if len(hard):
+        above = likelihood.take(hard)
+        below = above._replace(units=above.units.divisors())
+        informed = adapted_plan(above, orders, centre, 0)
+        plans.append(calibrated(above, informed, points, own_tolerance)[0])
+        plans.append(calibrated(below, history.take(hard), points, own_tolerance)[0])
+        parts += [above.units, below.units]
+    joined = likelihood._replace(units=join(*parts))
+    return joined, join_plans(plans), np.arange(joined.units.count) < len(easy)

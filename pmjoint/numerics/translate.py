@@ -8,7 +8,8 @@ from pmjoint.design.cohort import Cohort
 from pmjoint.design.model import Design
 from pmjoint.numerics import program as pg
 from pmjoint.numerics.lanes import WIDTH
-from pmjoint.numerics.quadrature import effect_rule, time_grid
+from pmjoint.numerics.mixtures import Mixtures
+from pmjoint.numerics.quadrature import effect_rule, ragged, time_grid
 from pmjoint.numerics.units import Units
 from pmjoint.numerics.write_hazards import HazardWriter
 from pmjoint.numerics.write_markers import MarkerWriter
@@ -17,21 +18,32 @@ SAMPLED = -3
 """The level of a unit whose effects are given to the kernel."""
 FAINT, BARE = -2, -1
 """Levels with no site, for units whose outcome says little: a cheaper rule, and level 0's."""
+_NO_WEIGHT = -1e4  # a log weight
 
 
 class Plan(NamedTuple):
-    """How finely to integrate: an order for each hazard, and a level and site for each unit."""
+    """How finely to integrate: an order for each hazard, and a level and site for each unit.
+
+    With ``mixtures``, each unit has nodes of its own, and its level says how many. ``corrections``
+    are then added to the log densities, to cancel the part of the error that every draw shares.
+    """
 
     orders: tuple[int, ...]
     levels: np.ndarray
     sites: np.ndarray | None = None
+    mixtures: Mixtures | None = None
+    corrections: np.ndarray | None = None
 
     def at(self, level: int) -> "Plan":
-        return self._replace(levels=np.full(len(self.levels), level))
+        return self._replace(levels=np.full(len(self.levels), level), corrections=None)
 
     def take(self, index: np.ndarray) -> "Plan":
         return Plan(
-            self.orders, self.levels[index], None if self.sites is None else self.sites[index]
+            self.orders,
+            self.levels[index],
+            None if self.sites is None else self.sites[index],
+            None if self.mixtures is None else self.mixtures.take(index),
+            None if self.corrections is None else self.corrections[index],
         )
 
 
@@ -46,7 +58,7 @@ def translate(
     design: Design, cohort: Cohort, units: Units, plan: Plan, offsets: bool = False
 ) -> pg.Program:
     """With ``offsets`` the kernel takes a column for each marker, then each hazard."""
-    index, sizes = _blocks(units, plan.levels)
+    index, sizes = _blocks(units, _effort(plan))
     n_markers = len(design.markers)
     writer = pg.ProgramWriter(
         index, sizes, design.n_parameters, design.effect_of, design.n_effects,
@@ -71,6 +83,11 @@ def translate(
     levels = plan.levels[index].max(axis=1)
     if plan.sites is not None and (sited := blocks[~np.isin(levels, [FAINT, BARE])]).size:
         _write_sites(writer, sited, site_columns(design), plan.sites[index[sited]])
+    if plan.corrections is not None:
+        writer.step(blocks, writer.fixed(pg.CONSTANT), pg.ONE, plan.corrections[index])
+    if plan.mixtures is not None:
+        _write_own_nodes(writer, blocks[levels != SAMPLED], plan.mixtures, plan.levels)
+        return writer.finish([np.empty((0, design.n_effects + 1))], np.zeros_like(blocks))
     used, rule_of = np.unique(levels, return_inverse=True)
     q = design.n_effects
     rules = [
@@ -78,6 +95,30 @@ def translate(
         for u in used
     ]
     return writer.finish(rules, rule_of)
+
+
+def _effort(plan: Plan) -> np.ndarray:
+    """Levels that are equal for units with about as many nodes."""
+    if plan.mixtures is None:
+        return plan.levels
+    counts = plan.mixtures.node_counts(np.maximum(plan.levels, 0))
+    return np.where(plan.levels == SAMPLED, SAMPLED, (2 * np.log2(counts)).astype(int))
+
+
+def _write_own_nodes(
+    writer: pg.ProgramWriter, blocks: np.ndarray, mixtures: Mixtures, levels: np.ndarray
+) -> None:
+    if not len(blocks):
+        return
+    units = writer.units[blocks].ravel()
+    nodes, counts = mixtures.take(units).nodes(levels[units])
+    first = (np.cumsum(counts) - counts).reshape(-1, WIDTH)
+    counts = counts.reshape(-1, WIDTH)
+    block, turn = ragged(np.zeros(len(blocks), int), counts.max(axis=1))
+    # A lane with fewer nodes than its block repeats its last one, with no weight.
+    padded = nodes[first[block] + np.minimum(turn[:, None], counts[block] - 1)]
+    padded[turn[:, None] >= counts[block], -1] = _NO_WEIGHT
+    writer.own_nodes(blocks, counts.max(axis=1), padded.swapaxes(1, 2))
 
 
 def _blocks(units: Units, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

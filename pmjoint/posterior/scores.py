@@ -15,8 +15,10 @@ from pmjoint.errors import FitError
 from pmjoint.numerics.effects import EffectSampler, common_noise
 from pmjoint.numerics.hazards import SubjectHazard, masking_logs
 from pmjoint.numerics.likelihood import NONE, Likelihood, pointwise
+from pmjoint.numerics.modes import heavy_markers
 from pmjoint.numerics.quadrature import time_grid
-from pmjoint.numerics.stretches import plan_stretches
+from pmjoint.numerics.stretches import plan_heavy_stretches, plan_stretches
+from pmjoint.numerics.tails import adapted_plan, choose_levels
 from pmjoint.numerics.translate import Plan
 from pmjoint.numerics.units import Units, between_visits, likelihood_units, whole
 from pmjoint.posterior.fit import Fit
@@ -30,6 +32,7 @@ GROUPS = {
 MIN_DRAWS = 400
 _CHEAP = 5_000_000  # subjects and visits × draws: below this, thinning would save little
 _CHUNK = 30_000  # subjects and visits, few enough for their program to stay in cache
+_HEAVY_CHUNK = 4_000  # the same, when each unit has nodes of its own
 _TOLERANCE = 0.03  # over the root of the number of subjects, in any one term
 _HAZARD_TOLERANCE = 1e-3  # relative
 _TRIED_SUBJECTS, _TRIED_DRAWS = 128, 100  # in the search for demanding draws
@@ -66,7 +69,7 @@ def add_log_likelihood(
         values = np.empty((len(coords["chain"]) * len(positions), len(cohort)))
         plug_in = np.empty(len(cohort))
         integrals = None if score == "conditional" else _Integrals(fit, score == "sequential")
-        for subjects in cohort.chunks(_CHUNK):
+        for subjects in cohort.chunks(_HEAVY_CHUNK if heavy_markers(fit.design) else _CHUNK):
             if integrals:
                 values[:, subjects] = integrals.values(subjects, positions)
             else:
@@ -106,7 +109,10 @@ class _Integrals:
             subject_likelihood(fit, chosen, whole),
             fit.spread(min(fit.n_draws, _TRIED_DRAWS)),
         )
-        self.points = np.r_[some.hardest(fit.orders, tried, 3), fit.spread(2)]
+        self.heavy = bool(heavy_markers(fit.design))
+        # A corrected rule's error is what varies between draws, so it takes more of them to see.
+        typical = fit.spread(9 if self.heavy else 2)
+        self.points = np.r_[some.hardest(fit.orders, tried, 3), typical]
         self.orders = fit.orders
         if (
             max(fit.orders) > 1
@@ -123,12 +129,16 @@ class _Integrals:
     def _plan(self, subjects: np.ndarray) -> tuple[Likelihood, Plan, np.ndarray]:
         units = between_visits if self.sequential else likelihood_units
         likelihood = subject_likelihood(self.fit, subjects, units)
-        sited = likelihood.sited(self.orders, self.fit.centre, 0)
+        if self.heavy and self.sequential:
+            return plan_heavy_stretches(
+                likelihood, self.orders, self.fit.centre, self.points, self.tolerance, self.own_tolerance
+            )
+        sited = adapted_plan(likelihood, self.orders, self.fit.centre, 0)
         if self.sequential:
             return plan_stretches(
                 likelihood, sited, self.fit.centre, self.points, self.tolerance, self.own_tolerance
             )
-        plan = likelihood.levels(sited, self.points, self.own_tolerance)[0]
+        plan = choose_levels(likelihood, sited, self.points, self.own_tolerance)[0]
         return likelihood, plan, np.zeros(likelihood.units.count, bool)
 
     def values(self, subjects: np.ndarray, positions: np.ndarray) -> np.ndarray:
@@ -136,11 +146,12 @@ class _Integrals:
         likelihood, plan, scored = self._plan(subjects)
         program, units = likelihood.program(plan), likelihood.units
         points, offsets = self.fit.draws(positions), self.fit.offsets(positions, subjects)
+        corrections = 0.0 if plan.corrections is None else plan.corrections
         values = np.empty((len(points), len(subjects)))
         for index, point in enumerate(points):
             offset = NONE if offsets is None else likelihood.unit_offsets(offsets[index])
             density, score, _ = pointwise(program, units.count, point, NONE, offset)
-            terms = np.where(scored, score, density * units.sign)
+            terms = np.where(scored, score + corrections, density * units.sign)
             values[index] = np.bincount(units.subject, terms, len(subjects))
         return values
 

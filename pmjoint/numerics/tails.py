@@ -1,0 +1,146 @@
+"""Plans for effects with heavy tails and several modes, which no one Gaussian can stand in for.
+
+Each unit gets a mixture: its modes, wider copies of them, and its Gaussian part, which is wider
+than any tail. A few steps of EM then fit the mixture to the unit's density.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from pmjoint.numerics import kernel
+from pmjoint.numerics.likelihood import DENSITY, NONE, Likelihood
+from pmjoint.numerics.mixtures import Mixtures, budgets
+from pmjoint.numerics.modes import MOST_MODES, Modes, Whitening, find_modes, heavy_markers, whitening
+from pmjoint.numerics.translate import SAMPLED, Plan
+
+_EM_LEVELS = (2, 2, 3)
+_LEAST_WEIGHT = 1e-3
+_NEGLIGIBLE = 1e-4  # a wider copy's share of the mass
+_FAR = 2.5  # SDs from the main mode
+_FAR_WEIGHT = 0.003
+_NODES_AT_ONCE = 500_000
+_UNITS_AT_ONCE = 2_000
+
+
+def adapted_plan(
+    likelihood: Likelihood, orders: tuple[int, ...], parameters: np.ndarray, level: int
+) -> Plan:
+    """``likelihood.sited``, and under heavy tails a mixture for each unit too."""
+    if not heavy_markers(likelihood.design):
+        return likelihood.sited(orders, parameters, level)
+    parts = map(likelihood.part, _batches(np.arange(likelihood.units.count), _UNITS_AT_ONCE))
+    return join_plans([_fitted(part, orders, parameters) for part in parts]).at(level)
+
+
+def join_plans(plans: list[Plan]) -> Plan:
+    """Plans that have mixtures and corrections, for their units end to end."""
+    orders, levels, sites, mixtures, corrections = zip(*plans, strict=True)
+    joined = Mixtures(*map(np.concatenate, zip(*mixtures, strict=True)))
+    return Plan(
+        orders[0], np.concatenate(levels), np.concatenate(sites), joined, np.concatenate(corrections)
+    )
+
+
+def has_far_modes(mixtures: Mixtures) -> np.ndarray:
+    """Which units have mass in a mode that NUTS might not reach from the main one."""
+    far = np.linalg.norm(mixtures.means[:, :MOST_MODES], axis=2) > _FAR
+    return (mixtures.weights[:, :MOST_MODES] * far).sum(axis=1) > _FAR_WEIGHT
+
+
+def _batches(units: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    return (units[start : start + size] for start in range(0, len(units), size))
+
+
+def _first_guess(modes: Modes, sited: Whitening) -> Mixtures:
+    """The modes, a wider copy of each, a still wider one of the first, and the Gaussian part."""
+    count, n_modes, q = modes.places.shape
+    source = np.r_[np.arange(n_modes), np.arange(n_modes), 0, 0]
+    # Raising a mode's terms to a power below 1 widens it, and moves it towards the Gaussian part.
+    powers = np.r_[np.repeat([0.9, 0.25], n_modes), 0.05, 0.0]
+    weights = modes.masses[:, source] * np.r_[np.repeat([0.7, 0.25], n_modes), 0.04, 0.01]
+    weights[:, :-1] = np.maximum(weights[:, :-1], _LEAST_WEIGHT) * (weights[:, :-1] > 0)
+    used = weights > 0
+    unit, component = np.nonzero(used)
+    curvature, place = (part[unit, source[component]] for part in (modes.curvatures, modes.places))
+    power = powers[component, None, None]
+    covariance = np.linalg.inv(np.eye(q) + power * curvature)
+    mean = covariance @ (power * (np.eye(q) + curvature)) @ place[..., None]
+
+    inverse = np.linalg.inv(sited.root)
+    shift = (inverse @ (modes.plain.mean - sited.mean)[..., None])[unit]
+    stretch = (inverse @ modes.plain.root)[unit]
+    means, covariances = np.zeros((count, len(source), q)), np.zeros((count, len(source), q, q))
+    means[used] = (shift + stretch @ mean)[..., 0]
+    covariances[used] = stretch @ covariance @ stretch.swapaxes(1, 2)
+    return Mixtures.of(weights, means, covariances)
+
+
+def _fitted(likelihood: Likelihood, orders: tuple[int, ...], parameters: np.ndarray) -> Plan:
+    modes = find_modes(likelihood, orders, parameters)
+    plan = likelihood.plan(orders, SAMPLED, modes.sites)
+    mixtures = _first_guess(modes, whitening(likelihood, likelihood.program(plan), parameters))
+    # The modes and the Gaussian part stay, however light: other parameters may give them weight.
+    stays = np.zeros(mixtures.weights.shape, bool)
+    stays[:, :MOST_MODES], stays[:, -1] = modes.masses > 0, True
+    for level in _EM_LEVELS:
+        plan = plan.at(level)._replace(mixtures=mixtures)
+        shares = _shares(likelihood, plan, parameters, mixtures.node_counts(plan.levels).max())
+        weights, means, covariances = mixtures.moments(plan.levels, shares)
+        means[:, -1], covariances[:, -1] = mixtures.means[:, -1], mixtures.covariances[:, -1]
+        weights = np.maximum(weights, _LEAST_WEIGHT) * (stays | (weights > _NEGLIGIBLE))
+        mixtures = Mixtures.of(weights, means, covariances)
+    return plan._replace(mixtures=mixtures, corrections=np.zeros(likelihood.units.count))
+
+
+def _shares(likelihood: Likelihood, plan: Plan, parameters: np.ndarray, n_nodes: int) -> np.ndarray:
+    """(unit, node): each node's share of its unit's integral."""
+    count, offsets = likelihood.units.count, likelihood.unit_offsets(likelihood.offsets)
+    shares, program = np.empty((count, n_nodes)), likelihood.program(plan)
+    inputs = np.array(parameters, float), NONE, offsets
+    kernel.evaluate(kernel.SHARES, *inputs, *program, np.empty(0), NONE, shares, NONE)
+    return shares
+
+
+def choose_levels(
+    likelihood: Likelihood, plan: Plan, points: np.ndarray, tolerance: float, spare: int = 0
+) -> tuple[Plan, np.ndarray]:
+    """``likelihood.levels``, or ``calibrated`` for a plan that has mixtures."""
+    if plan.mixtures is None:
+        return likelihood.levels(plan, points, tolerance)
+    return calibrated(likelihood, plan, points, tolerance, spare=spare)
+
+
+def calibrated(
+    likelihood: Likelihood,
+    plan: Plan,
+    points: np.ndarray,
+    tolerance: float,
+    column: int = DENSITY,
+    spare: int = 0,
+) -> tuple[Plan, np.ndarray]:
+    """Give each unit the coarsest rule that agrees with the finest, and the error then left.
+
+    Under heavy tails rules converge slowly, so neighbouring ones cannot check each other. But most
+    of a rule's error is the same at every point, and the plan's corrections take that part away.
+    The ``spare`` finest levels are never chosen.
+    """
+    count, sizes = likelihood.units.count, budgets(likelihood.design.n_effects)
+
+    def values(units: np.ndarray, level: int) -> np.ndarray:
+        return np.hstack([
+            likelihood.part(batch).values(plan.take(batch).at(level), points, column)
+            for batch in _batches(units, _NODES_AT_ONCE // sizes[level])
+        ])  # fmt: skip
+
+    open_units = np.arange(count)
+    finest = values(open_units, len(sizes) - 1)
+    levels, corrections, errors = np.zeros(count, int), np.zeros(count), np.zeros(count)
+    for level in range(len(sizes) - spare):
+        gaps = np.nan_to_num(finest[:, open_units] - values(open_units, level))
+        levels[open_units], corrections[open_units] = level, gaps.mean(axis=0)
+        errors[open_units] = np.abs(gaps - gaps.mean(axis=0)).max(axis=0)
+        open_units = open_units[errors[open_units] > tolerance]
+        if not len(open_units):
+            break
+    return plan._replace(levels=levels, corrections=corrections), errors
