@@ -194,7 +194,17 @@ def predictor(terms: Array, t: int, columns: Array, slot: Array, state: Array) -
 @allocating
 def scratch(rows: int, columns: int) -> Array:
     """Zeros of shape (rows, columns, WIDTH) that start on a cache line."""
+    return _aligned(np.zeros(rows * columns * WIDTH + 8), rows, columns)
+
+
+@allocating
+def unset(rows: int, columns: int) -> Array:
+    """Like ``scratch``, for a large array that is written before it is read."""
+    return _aligned(np.empty(rows * columns * WIDTH + 8), rows, columns)
+
+
+@allocating
+def _aligned(buffer: Array, rows: int, columns: int) -> Array:
     size = rows * columns * WIDTH
-    buffer = np.zeros(size + 8)
     start = (8 - np.int64(buffer.ctypes.data) // 8 % 8) % 8
     return buffer[start : start + size].reshape((rows, columns, WIDTH))

@@ -32,11 +32,12 @@ VALUE, GRADIENT, GIVEN, SHARES = range(4)
 SHARES is VALUE, with each node's share of its unit's integral in ``out_effects``."""
 
 # Rows of the scratch arrays: one entry per node, per effect or state column, and per pair of effects.
-_DENSITY, _AFTER, _EVENT, _SHARE, _PULL = range(5)
+_DENSITY, _AFTER, _EVENT, _SHARE, _PRODUCT, _PULL = range(6)
 _E, _B, _LINEAR, _CENTRE, _STATE, _SLOPE, _D_STATE, _D_B, _D_E, _D_LINEAR, _LOADING, _OUT = range(
     12
 )
 _PRIOR, _D_PRIOR, _PRECISION, _ROOT, _D_ROOT, _MIDDLE = range(6)
+_LONGEST_RUN = 8  # of StudentT factors in one product, which must not overflow
 
 
 @helper
@@ -45,6 +46,31 @@ def _node_entry(tables: bk.Tables, own: bool, first: int, n: int, column: int) -
     if own:
         return tables.pool[first + n * tables.nodes.shape[1] + column]
     return lanes(tables.nodes[first + n, column])
+
+
+@helper
+def _multiply_student(
+    tables: bk.Tables, block: int, t: int, slot: Array, centre: Any, loading: Array, node: Array
+) -> None:
+    """Add the value of a STUDENT term, −a log(1 + b eta²), with one log for a run of them.
+
+    A marker's visits share ``a``, so their factors are multiplied in the row ``_PRODUCT``.
+    """
+    terms, row = tables.terms, tables.blocks[block + 1]
+    start, own, first = tables.blocks[block, pg.TERM_END], row[pg.OWN_NODES] > 0, row[pg.FIRST_NODE]
+    marker, turn = terms[t, pg.FIRST_COLUMN], np.int64(t - start) % _LONGEST_RUN
+    opens = turn == 0 or terms[t - 1, pg.FIRST_COLUMN] != marker
+    last = turn == _LONGEST_RUN - 1 or t + 1 == row[pg.TERM_END]
+    closes = last or terms[t + 1, pg.FIRST_COLUMN] != marker
+    a, b = slot[terms[t, pg.TOTAL]], slot[terms[t, pg.AFTER]] * slot[terms[t, pg.EVENT]]
+    for n in range(row[pg.N_NODES]):
+        eta = centre
+        for r in range(tables.nodes.shape[1] - 1):
+            eta += loading[r] * _node_entry(tables, own, first, n, r)
+        factor = 1.0 + b * eta * eta
+        node[_PRODUCT, n] = factor if opens else factor * node[_PRODUCT, n]
+        if closes:
+            node[_DENSITY, n] -= a * log(node[_PRODUCT, n])
 
 
 @helper
@@ -78,6 +104,9 @@ def _sum_terms(
                 if effect <= r:
                     loading += slot[terms[t, pg.LOADINGS] + c] * root[effect, r]
             vector[_LOADING, r] = loading
+        if terms[t, pg.KIND] == pg.STUDENT and count and not third:
+            _multiply_student(tables, block, np.int64(t), slot, centre, vector[_LOADING], node)
+            continue
         for n in range(max(count, 1)):
             eta = centre
             for r in range(q):
@@ -407,7 +436,7 @@ def _entry_point(version: str) -> Any:
         matrices = square.reshape((_MIDDLE + 1, q + 1, q + 1, square.shape[2]))
         nodes = bk.scratch(np.int64(_PULL + 1), n_nodes)
         n_kept = 3 * np.int64(integers[pg.MAX_TERMS]) if mode == GRADIENT else np.int64(1)
-        kept = bk.scratch(n_kept, n_nodes)
+        kept = bk.unset(n_kept, n_nodes)
         saved = bk.scratch(np.int64(1), np.int64(integers[pg.MAX_STEPS]))
         return _run(
             mode, parameters, effects, offsets, bk.unpack(reals, integers),

@@ -47,6 +47,16 @@ def _component_rules(q: int) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(rules), np.cumsum([0, *map(len, rules)])
 
 
+def _positive(covariances: np.ndarray) -> np.ndarray:
+    """Mend what rounding or overflow has spoilt. Any mixture is valid, if not efficient."""
+    identity = np.eye(covariances.shape[-1])
+    finite = np.isfinite(covariances).all(axis=(1, 2), keepdims=True)
+    covariances = np.where(finite, covariances, identity)
+    values = np.linalg.eigvalsh(covariances)
+    lacking = 1e-12 * np.maximum(np.abs(values).max(axis=1), 1) - values[:, 0]
+    return covariances + np.maximum(lacking, 0)[:, None, None] * identity
+
+
 class Mixtures(NamedTuple):
     """Arrays are (unit, component, ...). A component with no weight is not in use.
 
@@ -64,10 +74,10 @@ class Mixtures(NamedTuple):
     def of(cls, weights: np.ndarray, means: np.ndarray, covariances: np.ndarray) -> Self:
         weights, used = weights / weights.sum(axis=1, keepdims=True), weights > 0
         roots, inverses = np.zeros(covariances.shape), np.zeros(covariances.shape)
-        roots[used] = np.linalg.cholesky(covariances[used])
+        roots[used] = np.linalg.cholesky(_positive(covariances[used]))
         inverses[used] = np.linalg.inv(roots[used])
         heights = weights * np.diagonal(inverses, axis1=2, axis2=3).prod(axis=2)
-        return cls(weights, np.ascontiguousarray(means), roots, inverses, heights)
+        return cls(weights, np.ascontiguousarray(np.where(np.isfinite(means), means, 0)), roots, inverses, heights)
 
     @property
     def covariances(self) -> np.ndarray:

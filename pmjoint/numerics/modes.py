@@ -58,7 +58,10 @@ def whitening(likelihood: Likelihood, program: Program, parameters: np.ndarray) 
         pointwise(program, count, parameters, np.tile(e, (count, 1)), offsets).effects
         for e in np.vstack([np.zeros(q), np.eye(q)])
     )
-    return Whitening(mean, np.stack(moved, axis=-1) - mean[..., None])
+    root = np.stack(moved, axis=-1) - mean[..., None]
+    # At absurd parameters a root is lost to rounding, and any that can be inverted will do.
+    root[~(np.diagonal(root, axis1=1, axis2=2) > 0).all(axis=1)] = np.eye(q)
+    return Whitening(mean, root)
 
 
 def _starts(likelihood: Likelihood, parameters: np.ndarray) -> Iterator[np.ndarray]:
@@ -84,11 +87,14 @@ def _starts(likelihood: Likelihood, parameters: np.ndarray) -> Iterator[np.ndarr
         residuals = visits.value - marker.curves(cohort, states, visits.subject, visits.time)[0]
         basis = marker.basis(cohort, visits.subject, visits.time)[:, marker.random]
         loadings = basis @ factor[marker.effects]
-        noise = design.extras(marker, parameters)["sigma"] ** 2 * np.eye(size)
+        variance = design.extras(marker, parameters)["sigma"] ** 2
         for start, pick in zip(starts, picks, strict=True):
             chosen = first[seen, None] + (counts[seen, None] * pick).astype(int)
             rows = loadings[chosen]
-            pull = np.linalg.solve(rows @ rows.swapaxes(1, 2) + noise, residuals[chosen, None])
+            shared = rows @ rows.swapaxes(1, 2)
+            # The ridge is for a visit that is picked twice, when sigma is next to nothing.
+            covariance = shared + np.eye(size) * (variance + 1e-10 * shared)
+            pull = np.linalg.solve(covariance, residuals[chosen, None])
             start[np.ix_(seen, marker.effects)] = (pull * rows).sum(axis=1) @ factor[marker.effects].T
     yield np.zeros((units.count, q))
     yield from starts

@@ -47,12 +47,24 @@ def make_plan(
             f'effects="integrated" is for up to {MAX_INTEGRATED_EFFECTS} random effects, and this '
             f'model has {q}. Use effects="auto".'
         )
+
+    def integrate(units: np.ndarray) -> tuple[Plan, bool]:
+        """A plan for those units, and whether it is as accurate as was asked."""
+        allowed = tolerance
+        if sited.mixtures is not None:  # corrections have removed what was all of one sign
+            allowed = 0.02 / np.sqrt(max(len(units), 4)) / strict
+        plan, errors = choose_levels(likelihood.take(units), sited.take(units), points, allowed, _MIXTURE_STEP)
+        return plan, errors.mean() <= allowed
+
+    everyone = np.arange(likelihood.units.count)
     if method == "integrated":
-        return choose_levels(likelihood, sited, points, tolerance, _MIXTURE_STEP)[0]
+        return integrate(everyone)[0]
     summed = likelihood.units.sign < 0
     if sited.mixtures is not None and method == "auto":
         summed |= has_far_modes(sited.mixtures)
-    sampled = _sampled_but(likelihood, sited, np.flatnonzero(summed), points, tolerance)
+    sampled = sited.at(SAMPLED)._replace(mixtures=None)
+    if summed.any():
+        sampled = _sampled_but(sited, summed, integrate(everyone[summed])[0])
     if method == "sampled" or q > MAX_INTEGRATED_EFFECTS:
         return sampled
 
@@ -65,20 +77,13 @@ def make_plan(
     cheapest = likelihood.plan(sited.orders, FAINT) if sited.mixtures is None else sited
     if cost(cheapest) > sampled_cost:
         return sampled
-    integrated, errors = choose_levels(likelihood, sited, points, tolerance, _MIXTURE_STEP)
-    return integrated if errors.mean() <= tolerance and cost(integrated) < sampled_cost else sampled
+    integrated, accurate = integrate(everyone)
+    return integrated if accurate and cost(integrated) < sampled_cost else sampled
 
 
-def _sampled_but(
-    likelihood: Likelihood, sited: Plan, summed: np.ndarray, points: np.ndarray, tolerance: float
-) -> Plan:
-    """A plan that integrates the units ``summed``, and samples the others' effects."""
+def _sampled_but(sited: Plan, summed: np.ndarray, some: Plan) -> Plan:
+    """A plan that integrates the units ``summed`` by ``some``, and samples the others' effects."""
     plan = sited.at(SAMPLED)
-    if not len(summed):
-        return plan._replace(mixtures=None)
-    some, _ = choose_levels(
-        likelihood.take(summed), sited.take(summed), points, tolerance, _MIXTURE_STEP
-    )
     plan.levels[summed] = some.levels
     if some.corrections is None:
         return plan

@@ -14,7 +14,7 @@ from pmjoint.numerics.mixtures import Mixtures, budgets
 from pmjoint.numerics.modes import MOST_MODES, Modes, Whitening, find_modes, heavy_markers, whitening
 from pmjoint.numerics.translate import SAMPLED, Plan
 
-_EM_LEVELS = (2, 2, 3)
+_EM_LEVELS = (2, 3, 4, 4)
 _LEAST_WEIGHT = 1e-3
 _NEGLIGIBLE = 1e-4  # a wider copy's share of the mass
 _FAR = 2.5  # SDs from the main mode
@@ -111,6 +111,16 @@ def choose_levels(
     return calibrated(likelihood, plan, points, tolerance, spare=spare)
 
 
+def most_demanding(
+    likelihood: Likelihood, orders: tuple[int, ...], points: np.ndarray, count: int
+) -> np.ndarray:
+    """The points at which the mixtures' rules stray furthest from their usual error."""
+    plan = adapted_plan(likelihood, orders, points.mean(axis=0), 1)
+    gaps = likelihood.values(plan, points) - likelihood.values(plan.at(3), points)
+    strays = np.abs(gaps - gaps.mean(axis=0)).sum(axis=1)
+    return points[np.argsort(-strays)[:count]]
+
+
 def calibrated(
     likelihood: Likelihood,
     plan: Plan,
@@ -133,11 +143,15 @@ def calibrated(
             for batch in _batches(units, _NODES_AT_ONCE // sizes[level])
         ])  # fmt: skip
 
-    open_units = np.arange(count)
-    finest = values(open_units, len(sizes) - 1)
+    open_units, top = np.arange(count), len(sizes) - 1
+    # A ratio's errors largely cancel, so its coarsest rules need no more than a middling check.
+    checks = {0: top} if column == DENSITY else {0: 4, 2: top}
+    fine = np.empty((len(points), count))
     levels, corrections, errors = np.zeros(count, int), np.zeros(count), np.zeros(count)
     for level in range(len(sizes) - spare):
-        gaps = np.nan_to_num(finest[:, open_units] - values(open_units, level))
+        if level in checks:
+            fine[:, open_units] = values(open_units, checks[level])
+        gaps = np.nan_to_num(fine[:, open_units] - values(open_units, level))
         levels[open_units], corrections[open_units] = level, gaps.mean(axis=0)
         errors[open_units] = np.abs(gaps - gaps.mean(axis=0)).max(axis=0)
         open_units = open_units[errors[open_units] > tolerance]

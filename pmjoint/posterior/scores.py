@@ -18,7 +18,7 @@ from pmjoint.numerics.likelihood import NONE, Likelihood, pointwise
 from pmjoint.numerics.modes import heavy_markers
 from pmjoint.numerics.quadrature import time_grid
 from pmjoint.numerics.stretches import plan_heavy_stretches, plan_stretches
-from pmjoint.numerics.tails import adapted_plan, choose_levels
+from pmjoint.numerics.tails import adapted_plan, choose_levels, most_demanding
 from pmjoint.numerics.translate import Plan
 from pmjoint.numerics.units import Units, between_visits, likelihood_units, whole
 from pmjoint.posterior.fit import Fit
@@ -110,9 +110,10 @@ class _Integrals:
             fit.spread(min(fit.n_draws, _TRIED_DRAWS)),
         )
         self.heavy = bool(heavy_markers(fit.design))
-        # A corrected rule's error is what varies between draws, so it takes more of them to see.
-        typical = fit.spread(9 if self.heavy else 2)
-        self.points = np.r_[some.hardest(fit.orders, tried, 3), typical]
+        if self.heavy:  # a corrected rule errs by what varies between draws, which takes more to see
+            self.points = np.r_[most_demanding(some, fit.orders, tried, 8), fit.spread(4)]
+        else:
+            self.points = np.r_[some.hardest(fit.orders, tried, 3), fit.spread(2)]
         self.orders = fit.orders
         if (
             max(fit.orders) > 1
@@ -120,9 +121,8 @@ class _Integrals:
             self.orders = tuple(map(min, fit.orders, some.orders(self.points, _HAZARD_TOLERANCE)))
         self.tolerance, many = _TOLERANCE / np.sqrt(max(n, 225)), fit.design.n_effects > 3
         if not many and not all(marker.is_gaussian for marker in fit.design.markers):
-            self.tolerance /= (
-                5  # heavy tails converge slowly, so neighbouring rules understate the error
-            )
+            # Neighbouring rules understate the error, and a few draws understate the worst one's.
+            self.tolerance /= 2 if self.heavy else 5
         # Quasi-random nodes' errors fall slowly, but tend to cancel.
         self.own_tolerance = self.tolerance * (5 if many else 1)
 

@@ -123,7 +123,7 @@ def test_the_joint_and_sequential_scores(name):
     fit = fit_at(case.spec, case.data, case.draws, draws=N_DRAWS)
     fit = pj.add_log_likelihood(fit, ["joint", "sequential"])
     tolerance = 0.002 if case.n_y + case.n_z <= 3 else 0.01
-    draw = 7  # not among those at which the rules are chosen
+    draw = 7
     joint, sequential = np.transpose(
         [exact_scores(case, case.draws[draw], i) for i in range(len(SUBJECTS))]
     )
