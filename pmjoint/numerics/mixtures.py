@@ -14,14 +14,16 @@ from scipy import special
 
 from pmjoint.numerics.quadrature import effect_rule, n_rules
 
+_N_LEVELS = 12
 _RADIUS = 5.0  # of a lattice, in SDs
 _HERMITE_ORDERS = (2, 3, 4, 5, 6, 7)
+_USUAL_COMPONENTS = 4
 _INERTIA = 0.1  # the share of a component's old shape in its new one, since its nodes are few
 
 
 def budgets(q: int) -> np.ndarray:
-    """About how many nodes a unit has at each level."""
-    return 2 ** {1: np.arange(3, 10), 2: np.arange(4, 13)}.get(q, np.arange(5, 14))
+    """About how many nodes a unit has at each level, or in proportion if it has many components."""
+    return {1: 4, 2: 16}.get(q, 32) * 2 ** np.arange(_N_LEVELS)
 
 
 def _product_rule(q: int, nodes: np.ndarray, log_weights: np.ndarray) -> np.ndarray:
@@ -86,10 +88,27 @@ class Mixtures(NamedTuple):
     def take(self, index: np.ndarray) -> Self:
         return type(self)(*(column[index] for column in self))
 
+    def replaced(self, units: np.ndarray, others: "Mixtures") -> Self:
+        """With the mixtures of ``others`` for those units."""
+        result = type(self)(*map(np.copy, self))
+        for column, other in zip(result, others, strict=True):
+            column[units] = other[units]
+        return result
+
     def floored(self, least: float) -> Self:
         """With about ``least`` weight, or more, in every component that is in use."""
         weights = np.maximum(self.weights, least) * (self.weights > 0)
         return self.of(weights, self.means, self.covariances)
+
+    def merged(self) -> Self:
+        """One component for each unit, with its mixture's mean and covariance."""
+        mean = np.einsum("uk,uki->ui", self.weights, self.means)
+        gaps = self.means - mean[:, None]
+        spreads = self.covariances + gaps[..., None] * gaps[..., None, :]
+        weights, means, covariances = map(np.zeros_like, (self.weights, self.means, self.roots))
+        weights[:, 0], means[:, 0] = 1, mean
+        covariances[:, 0] = np.einsum("uk,ukij->uij", self.weights, spreads)
+        return self.of(weights, means, covariances)
 
     def propose(
         self, uniforms: np.ndarray, normals: np.ndarray, current: np.ndarray
@@ -101,7 +120,8 @@ class Mixtures(NamedTuple):
         """Where each component's rule starts and stops. Light ones get more than their share."""
         q = self.means.shape[2]
         bounds, claims = _component_rules(q)[1], self.weights ** (1 / 3)
-        allowed = budgets(q)[levels, None] * claims / claims.sum(axis=1, keepdims=True)
+        crowding = np.maximum((self.weights > 0).sum(axis=1) / _USUAL_COMPONENTS, 1)
+        allowed = (budgets(q)[levels] * crowding)[:, None] * claims / claims.sum(axis=1, keepdims=True)
         rule = np.maximum(np.searchsorted(np.diff(bounds), 1.2 * allowed, "right") - 1, 0)
         return bounds[rule], bounds[rule + (self.weights > 0)]
 

@@ -5,11 +5,10 @@ from typing import Any, Literal
 import numpy as np
 
 from pmjoint.errors import SpecError
-from pmjoint.numerics.likelihood import Likelihood, gradient, much_finer, pointwise
-from pmjoint.numerics.mixtures import budgets
+from pmjoint.numerics.likelihood import NONE, Likelihood, gradient, much_finer, pointwise
 from pmjoint.numerics.program import Program, work
 from pmjoint.numerics.quadrature import n_rules
-from pmjoint.numerics.tails import adapted_plan, choose_levels, has_far_modes
+from pmjoint.numerics.tails import adapted_plan, calibrated, has_far_modes
 from pmjoint.numerics.translate import FAINT, SAMPLED, Plan
 
 Method = Literal["auto", "sampled", "integrated"]
@@ -21,6 +20,8 @@ MAX_BIAS = 0.05
 _INTEGRATED_STEPS, _SAMPLED_STEPS, _OVERHEAD = 3.5, 5.0, 1.2e5
 # A mixture's rule is checked against one this many levels finer: the next may have the same nodes.
 _MIXTURE_STEP = 2
+_FINEST_MIXTURE = 6  # a gradient keeps every term at every node
+_MIXTURE_BIAS = MAX_BIAS / 2
 
 
 def make_plan(
@@ -50,11 +51,11 @@ def make_plan(
 
     def integrate(units: np.ndarray) -> tuple[Plan, bool]:
         """A plan for those units, and whether it is as accurate as was asked."""
-        allowed = tolerance
-        if sited.mixtures is not None:  # corrections have removed what was all of one sign
-            allowed = 0.02 / np.sqrt(max(len(units), 4)) / strict
-        plan, errors = choose_levels(likelihood.take(units), sited.take(units), points, allowed, _MIXTURE_STEP)
-        return plan, errors.mean() <= allowed
+        some, plan = likelihood.take(units), sited.take(units)
+        if plan.mixtures is not None:
+            return _mixture_levels(some, plan, centre, points, root, _MIXTURE_BIAS / strict)
+        plan, errors = some.levels(plan, points, tolerance)
+        return plan, errors.mean() <= tolerance
 
     everyone = np.arange(likelihood.units.count)
     if method == "integrated":
@@ -81,15 +82,42 @@ def make_plan(
     return integrated if accurate and cost(integrated) < sampled_cost else sampled
 
 
+def _mixture_levels(
+    likelihood: Likelihood,
+    plan: Plan,
+    centre: np.ndarray,
+    points: np.ndarray,
+    root: np.ndarray | None,
+    bias: float,
+) -> tuple[Plan, bool]:
+    """Rules that move no posterior mean by more than ``bias`` SDs, and whether they were found."""
+    if root is None:
+        root = (points - points.mean(axis=0)).T / np.sqrt(len(points))
+    offsets = likelihood.unit_offsets(likelihood.offsets)
+
+    def slope(rules: Plan) -> np.ndarray:
+        return gradient(likelihood.program(rules), centre, NONE, offsets)[1] @ root
+
+    # The first tolerance would do if units erred independently. The total's slope says if they do.
+    for tolerance in bias / np.sqrt(max(likelihood.units.count, 4)) / 2.0 ** np.arange(4):
+        chosen = calibrated(likelihood, plan, points, tolerance, finest=_FINEST_MIXTURE)[0]
+        finer = plan._replace(levels=np.maximum(chosen.levels + _MIXTURE_STEP, 4))
+        if np.linalg.norm(slope(finer) - slope(chosen)) <= bias:
+            return chosen, True
+    return chosen, False
+
+
 def _sampled_but(sited: Plan, summed: np.ndarray, some: Plan) -> Plan:
     """A plan that integrates the units ``summed`` by ``some``, and samples the others' effects."""
     plan = sited.at(SAMPLED)
     plan.levels[summed] = some.levels
-    if some.corrections is None:
+    if some.mixtures is None:
         return plan
+    # Each unit's place in ``some``. The sampled ones borrow a neighbour's mixture, and never read it.
+    place = np.maximum(np.cumsum(summed) - 1, 0)
     corrections = np.zeros(len(plan.levels))
     corrections[summed] = some.corrections
-    return plan._replace(corrections=corrections)
+    return plan._replace(mixtures=some.mixtures.take(place), corrections=corrections)
 
 
 def _coupling(likelihood: Likelihood, program: Program, centre: np.ndarray, root: Any) -> float:
@@ -127,7 +155,7 @@ def quadrature_bias(
     if plan.sites is None:
         levels = plan.levels
     elif plan.mixtures is not None:
-        higher = np.minimum(plan.levels + _MIXTURE_STEP, len(budgets(q)) - 1)
+        higher = plan.levels + _MIXTURE_STEP
         levels = np.where(plan.levels == SAMPLED, SAMPLED, higher)
     else:
         # The finest rule can only be compared with the one before it.

@@ -9,12 +9,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from pmjoint.numerics import kernel
-from pmjoint.numerics.likelihood import DENSITY, NONE, Likelihood
+from pmjoint.numerics.likelihood import DENSITY, NONE, SCORE, Likelihood
 from pmjoint.numerics.mixtures import Mixtures, budgets
 from pmjoint.numerics.modes import MOST_MODES, Modes, Whitening, find_modes, heavy_markers, whitening
 from pmjoint.numerics.translate import SAMPLED, Plan
 
 _EM_LEVELS = (2, 3, 4, 4)
+_MERGED_LEVELS = 4
+# From each level on, the level that checks it. A ratio's errors largely cancel, so it needs less.
+_CHECKS = {DENSITY: {0: 6, 3: 8, 6: 11}, SCORE: {0: 5, 3: 7, 5: 11}}
+_FINEST = 9
 _LEAST_WEIGHT = 1e-3
 _NEGLIGIBLE = 1e-4  # a wider copy's share of the mass
 _FAR = 2.5  # SDs from the main mode
@@ -64,7 +68,7 @@ def _first_guess(modes: Modes, sited: Whitening) -> Mixtures:
     unit, component = np.nonzero(used)
     curvature, place = (part[unit, source[component]] for part in (modes.curvatures, modes.places))
     power = powers[component, None, None]
-    covariance = np.linalg.inv(np.eye(q) + power * curvature)
+    covariance = np.linalg.pinv(np.eye(q) + power * curvature, hermitian=True)
     mean = covariance @ (power * (np.eye(q) + curvature)) @ place[..., None]
 
     inverse = np.linalg.inv(sited.root)
@@ -103,12 +107,12 @@ def _shares(likelihood: Likelihood, plan: Plan, parameters: np.ndarray, n_nodes:
 
 
 def choose_levels(
-    likelihood: Likelihood, plan: Plan, points: np.ndarray, tolerance: float, spare: int = 0
+    likelihood: Likelihood, plan: Plan, points: np.ndarray, tolerance: float
 ) -> tuple[Plan, np.ndarray]:
     """``likelihood.levels``, or ``calibrated`` for a plan that has mixtures."""
     if plan.mixtures is None:
         return likelihood.levels(plan, points, tolerance)
-    return calibrated(likelihood, plan, points, tolerance, spare=spare)
+    return calibrated(likelihood, plan, points, tolerance)
 
 
 def most_demanding(
@@ -127,34 +131,38 @@ def calibrated(
     points: np.ndarray,
     tolerance: float,
     column: int = DENSITY,
-    spare: int = 0,
+    finest: int = _FINEST,
 ) -> tuple[Plan, np.ndarray]:
-    """Give each unit the coarsest rule that agrees with the finest, and the error then left.
+    """Give each unit the coarsest rule that agrees with a far finer one, and the error then left.
 
     Under heavy tails rules converge slowly, so neighbouring ones cannot check each other. But most
     of a rule's error is the same at every point, and the plan's corrections take that part away.
-    The ``spare`` finest levels are never chosen.
     """
     count, sizes = likelihood.units.count, budgets(likelihood.design.n_effects)
+    assert plan.mixtures is not None
 
-    def values(units: np.ndarray, level: int) -> np.ndarray:
+    def values(units: np.ndarray, mixtures: Mixtures, level: int) -> np.ndarray:
+        trial = plan.at(level)._replace(mixtures=mixtures)
         return np.hstack([
-            likelihood.part(batch).values(plan.take(batch).at(level), points, column)
+            likelihood.part(batch).values(trial.take(batch), points, column)
             for batch in _batches(units, _NODES_AT_ONCE // sizes[level])
         ])  # fmt: skip
 
-    open_units, top = np.arange(count), len(sizes) - 1
-    # A ratio's errors largely cancel, so its coarsest rules need no more than a middling check.
-    checks = {0: top} if column == DENSITY else {0: 4, 2: top}
-    fine = np.empty((len(points), count))
+    full, merged = plan.mixtures, plan.mixtures.merged()
+    open_units, checks = np.arange(count), _CHECKS[column]
+    fine, is_merged = np.empty((len(points), count)), np.zeros(count, bool)
     levels, corrections, errors = np.zeros(count, int), np.zeros(count), np.zeros(count)
-    for level in range(len(sizes) - spare):
-        if level in checks:
-            fine[:, open_units] = values(open_units, checks[level])
-        gaps = np.nan_to_num(fine[:, open_units] - values(open_units, level))
-        levels[open_units], corrections[open_units] = level, gaps.mean(axis=0)
-        errors[open_units] = np.abs(gaps - gaps.mean(axis=0)).max(axis=0)
-        open_units = open_units[errors[open_units] > tolerance]
-        if not len(open_units):
-            break
-    return plan._replace(levels=levels, corrections=corrections), errors
+    for level in range(finest + 1):
+        if level in checks and len(open_units):
+            fine[:, open_units] = values(open_units, full, checks[level])
+        # Few nodes go further in one Gaussian, if the unit is nearly one.
+        for mixtures in [merged] * (level < _MERGED_LEVELS) + [full] * (level > 0):
+            if not len(open_units):
+                break
+            gaps = np.nan_to_num(fine[:, open_units] - values(open_units, mixtures, level))
+            levels[open_units], is_merged[open_units] = level, mixtures is merged
+            corrections[open_units] = gaps.mean(axis=0)
+            errors[open_units] = np.abs(gaps - gaps.mean(axis=0)).max(axis=0)
+            open_units = open_units[errors[open_units] > tolerance]
+    chosen = full.replaced(is_merged, merged)
+    return plan._replace(levels=levels, mixtures=chosen, corrections=corrections), errors

@@ -122,7 +122,7 @@ class _Integrals:
         self.tolerance, many = _TOLERANCE / np.sqrt(max(n, 225)), fit.design.n_effects > 3
         if not many and not all(marker.is_gaussian for marker in fit.design.markers):
             # Neighbouring rules understate the error, and a few draws understate the worst one's.
-            self.tolerance /= 2 if self.heavy else 5
+            self.tolerance /= 3 if self.heavy else 5
         # Quasi-random nodes' errors fall slowly, but tend to cancel.
         self.own_tolerance = self.tolerance * (5 if many else 1)
 
