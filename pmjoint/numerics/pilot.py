@@ -15,8 +15,10 @@ from pmjoint.design.priors import WEAK, Block, Free, Scale
 from pmjoint.design.variables import cholesky_factor
 from pmjoint.errors import FitError
 from pmjoint.numerics.likelihood import Likelihood, gradient
+from pmjoint.numerics.modes import heavy_markers
 from pmjoint.numerics.optimise import climb, covariance_root
 from pmjoint.numerics.program import Program
+from pmjoint.numerics.tails import adapted_plan
 from pmjoint.numerics.translate import BARE
 
 _ORDER = 4
@@ -126,8 +128,12 @@ def pilot_fit(likelihood: Likelihood, blocks: list[Block], structure: EffectStru
     # Other families need their sites from the start, and new ones as the parameters move.
     for turn in range(3 if gaussian else 8):
         if turn or not gaussian:
-            sites = likelihood.sites(bare, space.parameters(point))
-            space.program = likelihood.program(likelihood.plan(orders, 0, sites))
+            if heavy_markers(likelihood.design):
+                # A lone node at each mode would reward a sigma of zero without limit.
+                plan = adapted_plan(likelihood, orders, space.parameters(point), 1)
+            else:
+                plan = likelihood.plan(orders, 0, likelihood.sites(bare, space.parameters(point)))
+            space.program = likelihood.program(plan)
         if turn < 1 + 2 * (not gaussian):
             point = climb(space.density, point, root, 30 if gaussian else 12)
             continue
