@@ -18,7 +18,6 @@ SAMPLED = -3
 """The level of a unit whose effects are given to the kernel."""
 FAINT, BARE = -2, -1
 """Levels with no site, for units whose outcome says little: a cheaper rule, and level 0's."""
-_NO_WEIGHT = -1e4  # a log weight
 
 
 class Plan(NamedTuple):
@@ -115,9 +114,9 @@ def _write_own_nodes(
     first = (np.cumsum(counts) - counts).reshape(-1, WIDTH)
     counts = counts.reshape(-1, WIDTH)
     block, turn = ragged(np.zeros(len(blocks), int), counts.max(axis=1))
-    # A lane with fewer nodes than its block repeats its last one, with no weight.
+    # A lane with fewer nodes than its block is padded with nodes at zero that have no weight.
     padded = nodes[first[block] + np.minimum(turn[:, None], counts[block] - 1)]
-    padded[turn[:, None] >= counts[block], -1] = _NO_WEIGHT
+    padded[turn[:, None] >= counts[block]] = np.r_[np.zeros(nodes.shape[1] - 1), -np.inf]
     writer.own_nodes(blocks, counts.max(axis=1), padded.swapaxes(1, 2))
 
 
