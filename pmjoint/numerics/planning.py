@@ -1,6 +1,6 @@
 """Choose between sampling and integrating the effects, and check the choice against the posterior."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -34,7 +34,8 @@ def make_plan(
 ) -> Plan:
     """``points`` are parameters spread like the posterior. ``strict`` divides the tolerance.
 
-    "auto" also needs ``root``, a square root of the posterior covariance.
+    "auto" integrates any subject with far-apart modes, between which NUTS would not move. Given
+    ``root``, a square root of the posterior covariance, it integrates everyone if that is faster.
     """
     design, n = likelihood.design, len(likelihood.cohort)
     q = design.n_effects
@@ -66,7 +67,7 @@ def make_plan(
     sampled = sited.at(SAMPLED)._replace(mixtures=None)
     if summed.any():
         sampled = _sampled_but(sited, summed, integrate(everyone[summed])[0])
-    if method == "sampled" or q > MAX_INTEGRATED_EFFECTS:
+    if method == "sampled" or q > MAX_INTEGRATED_EFFECTS or root is None:
         return sampled
 
     def cost(plan: Plan) -> float:
@@ -80,6 +81,15 @@ def make_plan(
         return sampled
     integrated, accurate = integrate(everyone)
     return integrated if accurate and cost(integrated) < sampled_cost else sampled
+
+
+def refine_plan(
+    likelihood: Likelihood, plan: Plan, centre: np.ndarray, points: np.ndarray, strict: float
+) -> Plan:
+    """A stricter plan for a model that was built with ``plan``, and so has its variables."""
+    sampled = plan.levels[likelihood.units.sign > 0] == SAMPLED
+    method = "auto" if sampled.any() and not sampled.all() else method_of(plan)
+    return make_plan(likelihood, centre, points, method, strict)
 
 
 def _mixture_levels(
@@ -120,7 +130,7 @@ def _sampled_but(sited: Plan, summed: np.ndarray, some: Plan) -> Plan:
     return plan._replace(mixtures=some.mixtures.take(place), corrections=corrections)
 
 
-def _coupling(likelihood: Likelihood, program: Program, centre: np.ndarray, root: Any) -> float:
+def _coupling(likelihood: Likelihood, program: Program, centre: np.ndarray, root: np.ndarray) -> float:
     """How many times more the data say about some parameter once the whitened effects are given.
 
     NUTS has to cross the posterior in steps of that narrower width. The excess is the variance of
