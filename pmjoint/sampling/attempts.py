@@ -7,7 +7,7 @@ import pymc as pm
 import xarray as xr
 
 from pmjoint.build.model import Planned, program_inputs
-from pmjoint.numerics.planning import MAX_BIAS, make_plan, method_of, quadrature_bias
+from pmjoint.numerics.planning import MAX_BIAS, quadrature_bias, refine_plan
 from pmjoint.numerics.program import Program
 from pmjoint.posterior.fit import Fit
 from pmjoint.sampling.bend import free_rates
@@ -112,9 +112,7 @@ class _Runner:
     def replan(self, idata: xr.DataTree, strict: float) -> None:
         """The posterior reaches further than the pilot fit did: choose nodes from its draws."""
         fit, (likelihood, plan) = Fit(idata), self.planned
-        plan = make_plan(
-            likelihood, fit.centre, fit.spread(_CHECKED_DRAWS), method_of(plan), strict
-        )
+        plan = refine_plan(likelihood, plan, fit.centre, fit.spread(_CHECKED_DRAWS), strict)
         self.planned, self.last = Planned(likelihood, plan), None
         for j, buffer in zip(self.buffers, likelihood.program(plan), strict=True):
             self.space.data[j] = buffer
