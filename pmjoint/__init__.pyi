@@ -47,7 +47,7 @@ from .errors import (
     SpecError,
     StorageError,
 )
-from .posterior.criteria import compare, delta_dic, delta_waic, dic, waic
+from .posterior.criteria import compare, delta_dic, delta_waic, dic, loo, waic
 from .posterior.fit import describe
 from .posterior.power_scaling import power_scaling
 from .posterior.scores import add_log_likelihood
