@@ -7,6 +7,7 @@ import arviz_stats
 import numpy as np
 import pandas as pd
 import xarray as xr
+from arviz_stats.utils import ELPDData
 
 from pmjoint.arguments import choose
 from pmjoint.data import label_key, some
@@ -125,6 +126,33 @@ def delta_waic(
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("score")
 
 
+def loo(
+    idata: xr.DataTree, *, score: Literal["sequential", "joint"] = "sequential", **kwargs: Any
+) -> ELPDData:
+    """``az.loo`` of either score, with the relative efficiency of the draws that were scored.
+
+    ``az.loo`` itself divides the whole posterior's effective sample size by the group's draws. For
+    a thinned group that overstates the efficiency, so Pareto's k is fitted to too short a tail and
+    raises false alarms. Other keywords go to ``az.loo``.
+    """
+    choose("score for loo", score, ["sequential", "joint"])
+    return arviz_stats.loo(_scored_draws(idata, score), **kwargs)
+
+
+def _scored_draws(idata: xr.DataTree, score: str) -> xr.DataTree:
+    """A score as the ``log_likelihood`` group, beside the posterior at those draws only."""
+    group, posterior = _group(idata, score), idata["posterior"].to_dataset()
+    scored = {dim: np.isin(posterior[dim], group[dim]) for dim in ("chain", "draw")}
+    if any(kept.sum() != group.sizes[dim] for dim, kept in scored.items()):
+        raise FitError(
+            f"The {score} log-likelihood has draws that the posterior lacks. Use "
+            f"add_log_likelihood(fit, {score!r}) again."
+        )
+    return xr.DataTree.from_dict(
+        {"posterior": posterior.isel(scored), "log_likelihood": group.to_dataset()}
+    )
+
+
 def compare(
     fits: Mapping[str, xr.DataTree],
     *,
@@ -134,7 +162,8 @@ def compare(
     """``az.compare``, after checking that the fits score the same subjects and outcomes.
 
     ``"sequential"`` compares predictions of the outcome, between any markers or none. ``"joint"``
-    compares whole models of the same measurements. Other keywords go to ``az.compare``.
+    compares whole models of the same measurements. Each fit is scored as by ``loo``. Other keywords
+    go to ``az.compare``.
     """
     choose("score for compare", score, ["sequential", "joint"])
     if not isinstance(fits, Mapping) or len(fits) < 2:
@@ -142,13 +171,7 @@ def compare(
             'compare takes a dict of two or more fits, such as {"joint": a, "null": b}.'
         )
     require_same_outcomes(fits, markers=score == "joint")
-    trees = {
-        name: xr.DataTree.from_dict({
-            "posterior": fit["posterior"].to_dataset(),
-            "log_likelihood": _group(fit, score).to_dataset(),
-        })
-        for name, fit in fits.items()
-    }  # fmt: skip
+    trees = {name: _scored_draws(fit, score) for name, fit in fits.items()}
     return arviz_stats.compare(trees, **{"round_to": "none"} | kwargs)
 
 

@@ -129,3 +129,26 @@ def test_hidden_causes_are_recovered_better_than_by_their_frequency(fits):
     died = pj.datasets.pbc()[1].set_index("id").loc[chances.index, "status"] == "death"
     assert np.allclose(chances.sum(axis=1), 1)
     assert ((chances["death"] - died) ** 2).mean() < died.var(ddof=0)
+
+
+def test_a_thinned_group_has_the_efficiency_of_its_own_draws(fits):
+    thinned = {
+        name: pj.add_log_likelihood(fits(name), "sequential", draws=400)
+        for name in ("masked", "masked_null")
+    }
+    fit = thinned["masked"]
+    posterior = fit["posterior"].to_dataset().sel(draw=fit["log_likelihood"]["draw"])
+    ess = az.ess(posterior, method="mean")
+    efficiency = np.concatenate([ess[name].to_numpy().ravel() for name in ess]).mean() / 400
+    assert 0.7 < efficiency < 1.3
+    result = pj.loo(fit, pointwise=True)
+    expected = az.loo(fit, pointwise=True, reff=efficiency)
+    np.testing.assert_allclose(result.pareto_k, expected.pareto_k)
+    assert pj.compare(thinned).at["masked", "elpd"] == pytest.approx(expected.elpd, abs=1e-9)
+
+
+def test_loo_refuses_a_group_whose_draws_have_left_the_posterior(fits):
+    fit = fits("masked_null").copy()
+    fit["posterior"] = fit["posterior"].to_dataset().isel(draw=slice(100))
+    with pytest.raises(pj.FitError, match="draws that the posterior lacks"):
+        pj.loo(fit)
