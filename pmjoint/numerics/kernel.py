@@ -370,7 +370,9 @@ def _run(
         bk.reverse_steps(tables.steps, zero, n_shared, tables.pool, adjoint, saved, zero)
         _collect(parameters, total(weights), adjoint, matrix[_D_PRIOR], gradient)
     keep((slots, vectors, matrices, nodes, kept_values, saved_values))
-    return total(density) + (_idle_effects(tables, effects, out_effects) if mode == GRADIENT else 0.0)
+    return total(density) + (
+        _idle_effects(tables, effects, out_effects) if mode == GRADIENT else 0.0
+    )
 
 
 @helper

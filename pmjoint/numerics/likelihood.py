@@ -98,7 +98,9 @@ class Likelihood(NamedTuple):
             [pointwise(program, self.units.count, p, NONE, offsets)[column] for p in points]
         )
 
-    def sites(self, program: Program, parameters: np.ndarray, modes: np.ndarray = NONE) -> np.ndarray | None:
+    def sites(
+        self, program: Program, parameters: np.ndarray, modes: np.ndarray = NONE
+    ) -> np.ndarray | None:
         """Each unit's site at those parameters, from a program that has none.
 
         ``modes`` (unit, effect), if given, says where each search starts, and gets where it ends.
@@ -107,7 +109,9 @@ class Likelihood(NamedTuple):
         if not len(columns):
             return None
         out = np.empty((self.units.count, len(columns) * (len(columns) + 1)))
-        find_sites(_c(parameters), _c(self.unit_offsets(self.offsets)), *program, columns, modes, out)
+        find_sites(
+            _c(parameters), _c(self.unit_offsets(self.offsets)), *program, columns, modes, out
+        )
         # A site only places the nodes, so one that overflowed can be left out.
         out[~np.isfinite(out).all(axis=1)] = 0
         return out

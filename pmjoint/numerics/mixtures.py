@@ -12,7 +12,7 @@ import numba
 import numpy as np
 from scipy import special
 
-from pmjoint.numerics.quadrature import effect_rule, n_rules
+from pmjoint.numerics.quadrature import effect_rule, mirrored_rule
 
 _N_LEVELS = 12
 _RADIUS = 5.0  # of a lattice, in SDs
@@ -36,7 +36,9 @@ def _product_rule(q: int, nodes: np.ndarray, log_weights: np.ndarray) -> np.ndar
 def _component_rules(q: int) -> tuple[np.ndarray, np.ndarray]:
     """Ever finer rules for N(0, I), end to end as (node, effects + log weight), and their bounds."""
     if q > 3:
-        rules = [effect_rule(q, level) for level in range(n_rules(q))]
+        rules = [effect_rule(q, 0), effect_rule(q, 1)]
+        while len(rules[-1]) < budgets(q)[-1] / 4:
+            rules.append(mirrored_rule(q, 2 * len(rules[-1]), len(rules)))
     else:
         hermite = map(special.roots_hermitenorm, _HERMITE_ORDERS)
         rules = [_product_rule(q, nodes, np.log(weights)) for nodes, weights in hermite]
@@ -79,7 +81,13 @@ class Mixtures(NamedTuple):
         roots[used] = np.linalg.cholesky(_positive(covariances[used]))
         inverses[used] = np.linalg.inv(roots[used])
         heights = weights * np.diagonal(inverses, axis1=2, axis2=3).prod(axis=2)
-        return cls(weights, np.ascontiguousarray(np.where(np.isfinite(means), means, 0)), roots, inverses, heights)
+        return cls(
+            weights,
+            np.ascontiguousarray(np.where(np.isfinite(means), means, 0)),
+            roots,
+            inverses,
+            heights,
+        )
 
     @property
     def covariances(self) -> np.ndarray:
@@ -121,7 +129,9 @@ class Mixtures(NamedTuple):
         q = self.means.shape[2]
         bounds, claims = _component_rules(q)[1], self.weights ** (1 / 3)
         crowding = np.maximum((self.weights > 0).sum(axis=1) / _USUAL_COMPONENTS, 1)
-        allowed = (budgets(q)[levels] * crowding)[:, None] * claims / claims.sum(axis=1, keepdims=True)
+        allowed = (
+            (budgets(q)[levels] * crowding)[:, None] * claims / claims.sum(axis=1, keepdims=True)
+        )
         rule = np.maximum(np.searchsorted(np.diff(bounds), 1.2 * allowed, "right") - 1, 0)
         return bounds[rule], bounds[rule + (self.weights > 0)]
 
@@ -187,7 +197,9 @@ def _propose(
             for c in range(r + 1):
                 proposal[unit, r] += roots[unit, chosen, r, c] * normals[unit, c]
         back = _density(means, inverses, heights, unit, current, unit, parts)
-        odds[unit] = math.log(back / _density(means, inverses, heights, unit, proposal, unit, parts))
+        odds[unit] = math.log(
+            back / _density(means, inverses, heights, unit, proposal, unit, parts)
+        )
     return proposal, odds
 
 

@@ -95,7 +95,9 @@ def _starts(likelihood: Likelihood, parameters: np.ndarray) -> Iterator[np.ndarr
             # The ridge is for a visit that is picked twice, when sigma is next to nothing.
             covariance = shared + np.eye(size) * (variance + 1e-10 * shared)
             pull = np.linalg.solve(covariance, residuals[chosen, None])
-            start[np.ix_(seen, marker.effects)] = (pull * rows).sum(axis=1) @ factor[marker.effects].T
+            start[np.ix_(seen, marker.effects)] = (pull * rows).sum(axis=1) @ factor[
+                marker.effects
+            ].T
     yield np.zeros((units.count, q))
     yield from starts
 

@@ -130,7 +130,9 @@ def _sampled_but(sited: Plan, summed: np.ndarray, some: Plan) -> Plan:
     return plan._replace(mixtures=some.mixtures.take(place), corrections=corrections)
 
 
-def _coupling(likelihood: Likelihood, program: Program, centre: np.ndarray, root: np.ndarray) -> float:
+def _coupling(
+    likelihood: Likelihood, program: Program, centre: np.ndarray, root: np.ndarray
+) -> float:
     """How many times more the data say about some parameter once the whitened effects are given.
 
     NUTS has to cross the posterior in steps of that narrower width. The excess is the variance of

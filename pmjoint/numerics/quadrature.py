@@ -150,6 +150,11 @@ def effect_rule(q: int, level: int) -> np.ndarray:
         index = np.indices((size,) * q).reshape(q, size**q).T
         log_weights = np.log(weights / weights.sum())[index].sum(axis=1)
         return np.column_stack([nodes[index], log_weights])
+    return mirrored_rule(q, size, level)
+
+
+def mirrored_rule(q: int, size: int, seed: int) -> np.ndarray:
+    """A rule like ``effect_rule``'s beyond three effects. ``size`` is 2q, or a power of 2 from 3q."""
     # Laplace's approximation is often too narrow, so rules with nodes to spare reach further.
     width = 1 + 0.5 / np.sqrt(q) * (size >= 128)
     if size == 2 * q:  # Hartley's orthogonal matrix, which strays far along no effect
@@ -158,7 +163,7 @@ def effect_rule(q: int, level: int) -> np.ndarray:
     else:
         from scipy.stats import qmc  # slow to import, and seldom needed
 
-        half = width * special.ndtri(qmc.Sobol(q, rng=level).random(size // 2))
+        half = width * special.ndtri(qmc.Sobol(q, rng=seed).random(size // 2))
     weights = special.softmax((width**-2 - 1) / 2 * (half**2).sum(axis=1))
     half = half @ np.linalg.inv(np.linalg.cholesky(half.T * weights @ half)).T
     return np.column_stack([np.vstack([half, -half]), np.log(np.tile(weights, 2) / 2)])

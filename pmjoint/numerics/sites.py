@@ -177,7 +177,13 @@ def _run(
 def _entry_point(version: str) -> Any:
     @numba.njit(cache=True, nogil=True, error_model="numpy")
     def find_sites(
-        parameters: Array, offsets: Array, reals: Array, integers: Array, columns: Array, modes: Array, out: Array
+        parameters: Array,
+        offsets: Array,
+        reals: Array,
+        integers: Array,
+        columns: Array,
+        modes: Array,
+        out: Array,
     ) -> None:
         """Fill ``out`` (unit, columns² + columns) from a program that has no sites yet.
 

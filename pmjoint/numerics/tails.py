@@ -11,7 +11,14 @@ import numpy as np
 from pmjoint.numerics import kernel
 from pmjoint.numerics.likelihood import DENSITY, NONE, SCORE, Likelihood
 from pmjoint.numerics.mixtures import Mixtures, budgets
-from pmjoint.numerics.modes import MOST_MODES, Modes, Whitening, find_modes, heavy_markers, whitening
+from pmjoint.numerics.modes import (
+    MOST_MODES,
+    Modes,
+    Whitening,
+    find_modes,
+    heavy_markers,
+    whitening,
+)
 from pmjoint.numerics.translate import SAMPLED, Plan
 
 _EM_LEVELS = (2, 3, 4, 4)
@@ -42,7 +49,11 @@ def join_plans(plans: list[Plan]) -> Plan:
     orders, levels, sites, mixtures, corrections = zip(*plans, strict=True)
     joined = Mixtures(*map(np.concatenate, zip(*mixtures, strict=True)))
     return Plan(
-        orders[0], np.concatenate(levels), np.concatenate(sites), joined, np.concatenate(corrections)
+        orders[0],
+        np.concatenate(levels),
+        np.concatenate(sites),
+        joined,
+        np.concatenate(corrections),
     )
 
 
@@ -154,9 +165,12 @@ def calibrated(
     levels, corrections, errors = np.zeros(count, int), np.zeros(count), np.zeros(count)
     for level in range(finest + 1):
         if level in checks and len(open_units):
-            fine[:, open_units] = values(open_units, full, checks[level])
+            fine[:, open_units] = values(open_units, full, min(checks[level], finest + 2))
         # Few nodes go further in one Gaussian, if the unit is nearly one.
-        for mixtures in [merged] * (level < _MERGED_LEVELS) + [full] * (level > 0):
+        candidates = [merged] if level < _MERGED_LEVELS else []
+        if level > 0:
+            candidates.append(full)
+        for mixtures in candidates:
             if not len(open_units):
                 break
             gaps = np.nan_to_num(fine[:, open_units] - values(open_units, mixtures, level))

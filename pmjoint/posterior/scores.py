@@ -32,7 +32,7 @@ GROUPS = {
 MIN_DRAWS = 400
 _CHEAP = 5_000_000  # subjects and visits × draws: below this, thinning would save little
 _CHUNK = 30_000  # subjects and visits, few enough for their program to stay in cache
-_HEAVY_CHUNK = 4_000  # the same, when each unit has nodes of its own
+_HEAVY_CHUNK = 1_500  # the same, when each unit has nodes of its own
 _TOLERANCE = 0.03  # over the root of the number of subjects, in any one term
 _HAZARD_TOLERANCE = 1e-3  # relative
 _TRIED_SUBJECTS, _TRIED_DRAWS = 128, 100  # in the search for demanding draws
@@ -48,7 +48,7 @@ def add_log_likelihood(
     """A copy of a fit with pointwise log-likelihood groups added. The draws are not copied.
 
     - ``"sequential"`` (group ``log_likelihood``): the outcome, predicted from each visit to the
-      next with the effects integrated out. ``az.loo`` and ``az.compare`` read this one.
+      next with the effects integrated out. ``loo`` and ``compare`` read this one.
     - ``"conditional"``: the outcome given the effects, for the paper's DIC and WAIC.
     - ``"joint"``: the visits and outcome together, with the effects integrated out.
 
@@ -110,7 +110,9 @@ class _Integrals:
             fit.spread(min(fit.n_draws, _TRIED_DRAWS)),
         )
         self.heavy = bool(heavy_markers(fit.design))
-        if self.heavy:  # a corrected rule errs by what varies between draws, which takes more to see
+        if (
+            self.heavy
+        ):  # a corrected rule errs by what varies between draws, which takes more to see
             self.points = np.r_[most_demanding(some, fit.orders, tried, 8), fit.spread(4)]
         else:
             self.points = np.r_[some.hardest(fit.orders, tried, 3), fit.spread(2)]
@@ -131,7 +133,12 @@ class _Integrals:
         likelihood = subject_likelihood(self.fit, subjects, units)
         if self.heavy and self.sequential:
             return plan_heavy_stretches(
-                likelihood, self.orders, self.fit.centre, self.points, self.tolerance, self.own_tolerance
+                likelihood,
+                self.orders,
+                self.fit.centre,
+                self.points,
+                self.tolerance,
+                self.own_tolerance,
             )
         sited = adapted_plan(likelihood, self.orders, self.fit.centre, 0)
         if self.sequential:
