@@ -24,8 +24,8 @@ from pmjoint.numerics.translate import SAMPLED, Plan
 _EM_LEVELS = (2, 3, 4, 4)
 _MERGED_LEVELS = 4
 # From each level on, the level that checks it. A ratio's errors largely cancel, so it needs less.
-_CHECKS = {DENSITY: {0: 6, 3: 8, 6: 11}, SCORE: {0: 5, 3: 7, 5: 11}}
-_FINEST = 9
+_CHECKS = {DENSITY: {0: 6, 3: 8, 6: 10}, SCORE: {0: 5, 2: 7, 5: 10}}
+_FINEST = 8
 _LEAST_WEIGHT = 1e-3
 _NEGLIGIBLE = 1e-4  # a wider copy's share of the mass
 _FAR = 2.5  # SDs from the main mode

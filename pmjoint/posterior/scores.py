@@ -32,7 +32,7 @@ GROUPS = {
 MIN_DRAWS = 400
 _CHEAP = 5_000_000  # subjects and visits × draws: below this, thinning would save little
 _CHUNK = 30_000  # subjects and visits, few enough for their program to stay in cache
-_HEAVY_CHUNK = 1_500  # the same, when each unit has nodes of its own
+_HEAVY_CHUNK = 4_000  # the same, when each unit has nodes of its own
 _TOLERANCE = 0.03  # over the root of the number of subjects, in any one term
 _HAZARD_TOLERANCE = 1e-3  # relative
 _TRIED_SUBJECTS, _TRIED_DRAWS = 128, 100  # in the search for demanding draws
@@ -62,7 +62,10 @@ def add_log_likelihood(
         choose("score", score, GROUPS)
     if draws is None:
         size = len(cohort) + sum(len(visits.time) for visits in cohort.visits)
-        draws = max(MIN_DRAWS, _CHEAP // (size * max(1, fit.design.n_effects - 1)))
+        cost = max(1, fit.design.n_effects - 1)
+        if heavy_markers(fit.design) and fit.design.n_effects == 3:
+            cost *= 2  # the most effects that are held to the full tolerance, so the most nodes
+        draws = max(MIN_DRAWS, _CHEAP // (size * cost))
     positions = fit.thinned(draws)
     coords = fit.coords(positions) | {"subject": idata["constant_data"]["subject"].to_numpy()}
     for score in scores:
@@ -124,7 +127,7 @@ class _Integrals:
         self.tolerance, many = _TOLERANCE / np.sqrt(max(n, 225)), fit.design.n_effects > 3
         if not many and not all(marker.is_gaussian for marker in fit.design.markers):
             # Neighbouring rules understate the error, and a few draws understate the worst one's.
-            self.tolerance /= 3 if self.heavy else 5
+            self.tolerance /= 2.5 if self.heavy else 5
         # Quasi-random nodes' errors fall slowly, but tend to cancel.
         self.own_tolerance = self.tolerance * (5 if many else 1)
 
