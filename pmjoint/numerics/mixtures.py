@@ -14,7 +14,7 @@ from scipy import special
 
 from pmjoint.numerics.quadrature import effect_rule, mirrored_rule
 
-_N_LEVELS = 11
+_N_LEVELS = 12
 _RADIUS = 5.0  # of a lattice, in SDs
 _HERMITE_ORDERS = (2, 3, 4, 5, 6, 7)
 _USUAL_COMPONENTS = 4

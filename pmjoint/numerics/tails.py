@@ -26,6 +26,7 @@ _MERGED_LEVELS = 4
 # From each level on, the level that checks it. A ratio's errors largely cancel, so it needs less.
 _CHECKS = {DENSITY: {0: 6, 3: 8, 6: 10}, SCORE: {0: 5, 2: 7, 5: 10}}
 _FINEST = 8
+_ROUGH_LEVEL = 3  # a unit that needs this level has its correction taken from a finer rule still
 _LEAST_WEIGHT = 1e-3
 _NEGLIGIBLE = 1e-4  # a wider copy's share of the mass
 _FAR = 2.5  # SDs from the main mode
@@ -152,10 +153,12 @@ def calibrated(
     count, sizes = likelihood.units.count, budgets(likelihood.design.n_effects)
     assert plan.mixtures is not None
 
-    def values(units: np.ndarray, mixtures: Mixtures, level: int) -> np.ndarray:
+    def values(
+        units: np.ndarray, mixtures: Mixtures, level: int, at: np.ndarray = points
+    ) -> np.ndarray:
         trial = plan.at(level)._replace(mixtures=mixtures)
         return np.hstack([
-            likelihood.part(batch).values(trial.take(batch), points, column)
+            likelihood.part(batch).values(trial.take(batch), at, column)
             for batch in _batches(units, _NODES_AT_ONCE // sizes[level])
         ])  # fmt: skip
 
@@ -178,5 +181,8 @@ def calibrated(
             corrections[open_units] = gaps.mean(axis=0)
             errors[open_units] = np.abs(gaps - gaps.mean(axis=0)).max(axis=0)
             open_units = open_units[errors[open_units] > tolerance]
+    if len(rough := np.flatnonzero(levels >= _ROUGH_LEVEL)):
+        # The check's own error is nearly the same at every point too, so one point measures it.
+        corrections[rough] += values(rough, full, finest + 3, points[-1:])[0] - fine[-1, rough]
     chosen = full.replaced(is_merged, merged)
     return plan._replace(levels=levels, mixtures=chosen, corrections=corrections), errors
