@@ -16,8 +16,10 @@ from pmjoint.design.model import Design
 from pmjoint.design.priors import WEAK, Block, Free, Scale
 from pmjoint.errors import FitError
 from pmjoint.numerics.likelihood import Likelihood, gradient
+from pmjoint.numerics.modes import heavy_markers
 from pmjoint.numerics.optimise import climb, covariance_root, is_settled
 from pmjoint.numerics.program import Program
+from pmjoint.numerics.tails import adapted_plan
 from pmjoint.numerics.translate import BARE
 from pmjoint.numerics.units import likelihood_units
 
@@ -101,6 +103,23 @@ class _Coordinates:
         for j, effect, sd in self.star:
             self.mean[j], self.sd[j] = 0.0, max(sd, 1.0) * inverse_sds[effect]
 
+    def place_nodes(
+        self,
+        likelihood: Likelihood,
+        bare: Program,
+        orders: tuple[int, ...],
+        point: np.ndarray,
+        levels: np.ndarray,
+    ) -> None:
+        """Integrate from now on around each unit's effects at ``point``. ``bare`` has no sites."""
+        if heavy_markers(likelihood.design):
+            # A lone node at each mode would reward a sigma of zero without limit.
+            plan = adapted_plan(likelihood, orders, self.parameters(point), 0)
+            levels = levels + 1
+        else:
+            plan = likelihood.plan(orders, 0, likelihood.sites(bare, self.parameters(point)))
+        self.program = likelihood.program(plan._replace(levels=levels))
+
     def parameters(self, point: np.ndarray) -> np.ndarray:
         return self._expanded(point)[0]
 
@@ -143,8 +162,7 @@ def _allow_for_entry(
     bare = real.program(real.plan(orders, BARE))
     levels = np.where(real.units.sign < 0, 3 if q <= 2 else 1, 1 if q <= 2 else 0)
     for turn in range(_MOST_ENTRY_TURNS):
-        sites = real.sites(bare, space.parameters(point))
-        space.program = real.program(real.plan(orders, 0, sites)._replace(levels=levels))
+        space.place_nodes(real, bare, orders, point, levels)
         if not np.abs(space.density(point)[1] @ root).max() > 1:
             break
         if turn:
@@ -174,8 +192,9 @@ def pilot_fit(
     first_turns = 0 if earlier else 1 if gaussian else 3
     for turn in range(first_turns + _MOST_TURNS):
         if turn or earlier or not gaussian:
-            sites = likelihood.sites(bare, space.parameters(point))
-            space.program = likelihood.program(likelihood.plan(orders, 0, sites))
+            space.place_nodes(
+                likelihood, bare, orders, point, np.zeros(len(likelihood.cohort), int)
+            )
         if turn < first_turns:
             point = climb(space.density, point, root, 30 if gaussian else 12)
             continue

@@ -15,8 +15,10 @@ from pmjoint.errors import FitError
 from pmjoint.numerics.effects import EffectSampler, common_noise
 from pmjoint.numerics.hazards import SubjectHazard, masking_logs
 from pmjoint.numerics.likelihood import NONE, Likelihood, pointwise
+from pmjoint.numerics.modes import heavy_markers
 from pmjoint.numerics.quadrature import time_grid
-from pmjoint.numerics.stretches import plan_stretches
+from pmjoint.numerics.stretches import plan_heavy_stretches, plan_stretches
+from pmjoint.numerics.tails import adapted_plan, choose_levels, most_demanding
 from pmjoint.numerics.translate import Plan
 from pmjoint.numerics.units import Units, between_visits, likelihood_units, whole
 from pmjoint.posterior.fit import Fit
@@ -30,6 +32,7 @@ GROUPS = {
 MIN_DRAWS = 400
 _CHEAP = 5_000_000  # subjects and visits × draws: below this, thinning would save little
 _CHUNK = 30_000  # subjects and visits, few enough for their program to stay in cache
+_HEAVY_CHUNK = 4_000  # the same, when each unit has nodes of its own
 _TOLERANCE = 0.03  # over the root of the number of subjects, in any one term
 _HAZARD_TOLERANCE = 1e-3  # relative
 _TRIED_SUBJECTS, _TRIED_DRAWS = 128, 100  # in the search for demanding draws
@@ -45,7 +48,7 @@ def add_log_likelihood(
     """A copy of a fit with pointwise log-likelihood groups added. The draws are not copied.
 
     - ``"sequential"`` (group ``log_likelihood``): the outcome, predicted from each visit to the
-      next with the effects integrated out. ``az.loo`` and ``az.compare`` read this one.
+      next with the effects integrated out. ``loo`` and ``compare`` read this one.
     - ``"conditional"``: the outcome given the effects, for the paper's DIC and WAIC.
     - ``"joint"``: the visits and outcome together, with the effects integrated out.
 
@@ -59,14 +62,17 @@ def add_log_likelihood(
         choose("score", score, GROUPS)
     if draws is None:
         size = len(cohort) + sum(len(visits.time) for visits in cohort.visits)
-        draws = max(MIN_DRAWS, _CHEAP // (size * max(1, fit.design.n_effects - 1)))
+        cost = max(1, fit.design.n_effects - 1)
+        if heavy_markers(fit.design) and fit.design.n_effects == 3:
+            cost *= 2  # the most effects that are held to the full tolerance, so the most nodes
+        draws = max(MIN_DRAWS, _CHEAP // (size * cost))
     positions = fit.thinned(draws)
     coords = fit.coords(positions) | {"subject": idata["constant_data"]["subject"].to_numpy()}
     for score in scores:
         values = np.empty((len(coords["chain"]) * len(positions), len(cohort)))
         plug_in = np.empty(len(cohort))
         integrals = None if score == "conditional" else _Integrals(fit, score == "sequential")
-        for subjects in cohort.chunks(_CHUNK):
+        for subjects in cohort.chunks(_HEAVY_CHUNK if heavy_markers(fit.design) else _CHUNK):
             if integrals:
                 values[:, subjects] = integrals.values(subjects, positions)
             else:
@@ -106,7 +112,13 @@ class _Integrals:
             subject_likelihood(fit, chosen, whole),
             fit.spread(min(fit.n_draws, _TRIED_DRAWS)),
         )
-        self.points = np.r_[some.hardest(fit.orders, tried, 3), fit.spread(2)]
+        self.heavy = bool(heavy_markers(fit.design))
+        if (
+            self.heavy
+        ):  # a corrected rule errs by what varies between draws, which takes more to see
+            self.points = np.r_[most_demanding(some, fit.orders, tried, 8), fit.spread(4)]
+        else:
+            self.points = np.r_[some.hardest(fit.orders, tried, 3), fit.spread(2)]
         self.orders = fit.orders
         if (
             max(fit.orders) > 1
@@ -114,21 +126,29 @@ class _Integrals:
             self.orders = tuple(map(min, fit.orders, some.orders(self.points, _HAZARD_TOLERANCE)))
         self.tolerance, many = _TOLERANCE / np.sqrt(max(n, 225)), fit.design.n_effects > 3
         if not many and not all(marker.is_gaussian for marker in fit.design.markers):
-            self.tolerance /= (
-                5  # heavy tails converge slowly, so neighbouring rules understate the error
-            )
+            # Neighbouring rules understate the error, and a few draws understate the worst one's.
+            self.tolerance /= 2.5 if self.heavy else 5
         # Quasi-random nodes' errors fall slowly, but tend to cancel.
         self.own_tolerance = self.tolerance * (5 if many else 1)
 
     def _plan(self, subjects: np.ndarray) -> tuple[Likelihood, Plan, np.ndarray]:
         units = between_visits if self.sequential else likelihood_units
         likelihood = subject_likelihood(self.fit, subjects, units)
-        sited = likelihood.sited(self.orders, self.fit.centre, 0)
+        if self.heavy and self.sequential:
+            return plan_heavy_stretches(
+                likelihood,
+                self.orders,
+                self.fit.centre,
+                self.points,
+                self.tolerance,
+                self.own_tolerance,
+            )
+        sited = adapted_plan(likelihood, self.orders, self.fit.centre, 0)
         if self.sequential:
             return plan_stretches(
                 likelihood, sited, self.fit.centre, self.points, self.tolerance, self.own_tolerance
             )
-        plan = likelihood.levels(sited, self.points, self.own_tolerance)[0]
+        plan = choose_levels(likelihood, sited, self.points, self.own_tolerance)[0]
         return likelihood, plan, np.zeros(likelihood.units.count, bool)
 
     def values(self, subjects: np.ndarray, positions: np.ndarray) -> np.ndarray:
@@ -136,11 +156,12 @@ class _Integrals:
         likelihood, plan, scored = self._plan(subjects)
         program, units = likelihood.program(plan), likelihood.units
         points, offsets = self.fit.draws(positions), self.fit.offsets(positions, subjects)
+        corrections = 0.0 if plan.corrections is None else plan.corrections
         values = np.empty((len(points), len(subjects)))
         for index, point in enumerate(points):
             offset = NONE if offsets is None else likelihood.unit_offsets(offsets[index])
             density, score, _ = pointwise(program, units.count, point, NONE, offset)
-            terms = np.where(scored, score, density * units.sign)
+            terms = np.where(scored, score + corrections, density * units.sign)
             values[index] = np.bincount(units.subject, terms, len(subjects))
         return values
 

@@ -16,6 +16,7 @@ from pmjoint.sampling.runner import Request, Runner
 
 _MOST_REPLANS = 2
 _MOST_DRAWS = 4_000  # in a chain, unless the user asks for more
+_LOST_RHAT = 1.5
 _MANY_EVENTS = 1_000
 # All later runs together may take about a minute on two cores, or for a large model this many
 # times the gradients of a first run that goes well.
@@ -63,7 +64,8 @@ class _Attempts:
     most_cycles: float = np.inf
 
     def run(self, extend: bool = False) -> None:
-        left = self.most_cycles - self.runner.cycles
+        # An extension's cost is known, and it is tried only if it should pass.
+        left = np.inf if extend else self.most_cycles - self.runner.cycles
         fit = self.runner.run(_SETTINGS[self.settings], extend, left)
         self.runs += 1
         if extend and not fit["posterior"].attrs["partial"]:
@@ -79,17 +81,31 @@ class _Attempts:
         if is_slow and not (is_coarse or attrs["divergences"]) and _more_would_do(fit):
             self.run(extend=True)
             return True
-        has_new_steps = not request.nuts and self._change_steps(bool(attrs["divergences"]), is_slow)
+        if (
+            attrs["max_r_hat"] > _LOST_RHAT
+            and runner.method == "integrated"
+            and attrs["divergences"]
+        ):
+            # Chains that strayed say nothing about the nodes or the posterior's shape.
+            return not request.nuts and self._change_steps(True, True) and self._rerun()
+        # Coarse nodes make chains diverge too, so finer ones get their chance before the least steps.
+        keeps_steps = is_coarse and self.replans < _MOST_REPLANS and self.runs > 1
+        has_new_steps = not (request.nuts or keeps_steps) and self._change_steps(
+            bool(attrs["divergences"]), is_slow
+        )
         if self._should_switch(is_coarse, is_slow, has_new_steps):
             self.has_switched = True
             runner.replan(fit, "integrated" if runner.method == "sampled" else "sampled", 1.0)
             self.settings = "steady" if runner.method == "integrated" else "plain"
         elif is_coarse and self.replans < _MOST_REPLANS:
-            runner.replan(fit, runner.method, 10.0**self.replans)
             self.replans += 1
+            runner.replan(fit, runner.method, 5.0**self.replans)
         elif not has_new_steps:
             return False
         runner.learn_from_last_run()
+        return self._rerun()
+
+    def _rerun(self) -> bool:
         self.run()
         return True
 

@@ -86,6 +86,9 @@ class Runner:
         )  # fmt: skip
         if self.last is None:
             self._whiten()
+        # The user's own variables are not at their mode, so then the highest density is unknown.
+        if (self.planned.likelihood.units.sign < 0).any() and space.n_whitened == space.n_kept:
+            space.cap()
         run = run_nuts(
             space, most_gradients=most_cycles / self.gradient_cycles, chains=request.chains,
             cores=request.cores, progress_bar=request.progressbar,
@@ -156,6 +159,8 @@ class Runner:
         """Choose sites and nodes from a run's draws, which reach further than the pilot fit did."""
         fit, likelihood = Fit(idata), self.planned.likelihood
         hardest = likelihood.hardest(self.planned.plan.orders, fit.spread(_TRIED_DRAWS), 4)
+        # Given no covariance, "auto" samples all but the subjects whose modes are far apart.
+        method = "auto" if method == "sampled" and self.planned.may_switch else method
         plan = make_plan(likelihood, fit.centre, np.r_[hardest, fit.spread(4)], method, strict)
         self.planned = self.planned._replace(plan=plan)
         self.space.data = self._data_with(likelihood.program(plan))
