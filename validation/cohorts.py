@@ -210,7 +210,7 @@ def _attempt(kind: Kind, rng: np.random.Generator) -> Cohort | None:
     entry = rng.uniform(0, kind.last_entry, n)
     limit = entry + np.minimum(rng.uniform(3, 16, n), FOLLOW_UP)
     if kind.outlier == "covariate":
-        score[0], entry[0], limit[0] = 9_999, 0, FOLLOW_UP  # at next to no risk, by the model
+        score[0], entry[0], limit[0] = 500, 0, FOLLOW_UP  # 45 SDs out, and at next to no risk
     curves = _Curves(kind, n, arm, rng)
     edges = np.arange(0, kind.last_entry + FOLLOW_UP + _STEP, _STEP)
     middles = edges[1:] - _STEP / 2

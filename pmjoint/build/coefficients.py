@@ -79,9 +79,8 @@ def _estimates(setup: Setup, block: Block) -> list[np.ndarray]:
     starts, information, pull = (
         v[block.name].copy() for v in (pilot.free, pilot.information, pilot.pull)
     )
-    for j, free in enumerate(block.free):
-        if free.link == "shape":  # the coordinate before it is log(rate × shape) in the pilot
-            starts[j - 1] -= np.log(max(starts[j] + 1, 0.05))
+    for j in block.shapes_after_rates:
+        starts[j - 1] -= np.log(max(starts[j] + 1, 0.05))
     for marker in setup.design.markers:
         at = [j for j, free in enumerate(block.free) if free.effect in marker.effects.tolist()]
         if at:

@@ -64,9 +64,8 @@ def add_parameters(setup: Setup) -> Parameters:
     for name, block in setup.blocks.items():
         matrix[block.positions] = block.mixing @ _coordinates(pool, block, requests[name])
         matrix[block.positions, pool.at(ONE)] += block.fixed
-        for j, free in enumerate(block.free):
-            if free.link == "shape":  # a Weibull's first coefficient is log(rate × shape)
-                matrix[block.positions[j - 1], pool.log_at(requests[name].handles[j])] = 1
+        for j in block.shapes_after_rates:
+            matrix[block.positions[j - 1], pool.log_at(requests[name].handles[j])] = 1
     if covariance:
         sections.append(("Priors of the random effects", covariance.lines))
         factor, inverse = covariance.factors()

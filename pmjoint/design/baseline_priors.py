@@ -47,7 +47,9 @@ def baseline_block(design: Design, cause: int, cohort: Cohort) -> Block:
         free, mixing = _parametric(hazard, events, follow_up, level, given)
     for j, item in enumerate(given):
         if item is not None:
-            free[j] = replace(free[j], label=baseline.names()[j], prior=item[0], link=item[1])
+            free[j] = replace(
+                free[j], label=baseline.names()[j], prior=item[0], link=item[1], is_given=True
+            )
             if baseline.links()[j] == "rate" != item[1]:
                 free[j] = replace(free[j], label=f"log of {free[j].label}")
 

@@ -103,6 +103,11 @@ class Design:
         return np.concatenate([effects, *bare])
 
     @cached_property
+    def placing(self) -> np.ndarray:
+        """``effect_of`` as a matrix of zeros and ones: (state column, effect)."""
+        return np.eye(self.n_effects + 1)[self.effect_of, :-1]
+
+    @cached_property
     def slices(self) -> dict[str, np.ndarray]:
         """The positions of each block. A family's parameters and the masking odds are logs,
         ``baseline`` holds the coefficients of the log hazard, and ``precision`` is Γ⁻¹ by rows."""

@@ -60,6 +60,13 @@ class Block:
     mixing: np.ndarray = field(repr=False)
     fixed: Any = 0.0
 
+    @property
+    def shapes_after_rates(self) -> list[int]:
+        """The Weibull shapes whose rate has a prior of its own, in the coordinate before. The log
+        hazard's first coefficient is then log(rate × shape)."""
+        shapes = [j for j, free in enumerate(self.free) if free.link == "shape"]
+        return [j for j in shapes if self.free[j - 1].is_given]
+
 
 def column_units(marker: MarkerDesign, visits: Visits) -> np.ndarray:
     """The size of a change in each column of the state that moves the curve by about sd(y)."""

@@ -11,7 +11,8 @@ from pmjoint.design.hazards import HazardDesign
 from pmjoint.design.model import Design
 from pmjoint.design.spreads import at_risk, covariates_at, event_times, given_others, within_strata
 from pmjoint.errors import SpecError
-from pmjoint.numerics.likelihood import Likelihood, pointwise
+from pmjoint.numerics.likelihood import Likelihood
+from pmjoint.numerics.modes import whitening
 from pmjoint.numerics.translate import SAMPLED
 from pmjoint.numerics.units import from_entry
 
@@ -38,17 +39,12 @@ def _weights(design: Design, hazard: HazardDesign, time: float) -> np.ndarray:
     return weights
 
 
-def _placing(design: Design) -> np.ndarray:
-    """(state column, effect): where each effect goes."""
-    return np.eye(design.n_effects + 1)[design.effect_of, :-1]
-
-
 def spreads_in_population(design: Design, cohort: Cohort, factor: np.ndarray) -> Spreads:
     """Before any fit: the spreads if the effects' covariance has that Cholesky ``factor``."""
     found = []
     for hazard in design.hazards:
         times = np.quantile(cohort.exit, np.linspace(0.05, 1, 20), method="lower")
-        roots = np.array([_weights(design, hazard, t) @ _placing(design) @ factor for t in times])
+        roots = np.array([_weights(design, hazard, t) @ design.placing @ factor for t in times])
         found.append(np.sqrt((roots**2).sum(axis=2).mean(axis=0)))
         if not found[-1].all():
             raise SpecError(
@@ -68,7 +64,9 @@ def spreads_at_risk(
     if not any(map(len, rough)):
         return rough
     some = even_sample(cohort)
-    means, roots = _effects(Likelihood(design, some, from_entry(design, some)), parameters, orders)
+    likelihood = Likelihood(design, some, from_entry(design, some))
+    program = likelihood.program(likelihood.sited(orders, parameters, SAMPLED))
+    means, roots = whitening(likelihood, program, parameters)
     states = design.states(some, parameters, means)
     found = []
     for k, (hazard, least) in enumerate(zip(design.hazards, rough, strict=True)):
@@ -83,21 +81,8 @@ def spreads_at_risk(
             rows = np.c_[states[subjects] @ weights.T, covariates_at(hazard, some, subjects, time)]
             covariance += within_strata(rows, hazard.stratum(some)[subjects]) / len(times)
             # What the visits leave unknown about each subject is part of the spread too.
-            unknown = weights @ _placing(design) @ roots[subjects]
+            unknown = weights @ design.placing @ roots[subjects]
             variances = (unknown @ unknown.swapaxes(1, 2)).mean(axis=0)
             covariance[:size, :size] += variances / len(times)
         found.append(given_others(covariance)[:size])
     return found
-
-
-def _effects(
-    likelihood: Likelihood, parameters: np.ndarray, orders: tuple[int, ...]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The mean (subject, effect) and a root of the covariance of each subject's effects."""
-    count, q = likelihood.units.count, likelihood.design.n_effects
-    program = likelihood.program(likelihood.sited(orders, parameters, SAMPLED))
-    mean, *moved = (
-        pointwise(program, count, parameters, np.tile(step, (count, 1))).effects
-        for step in np.eye(q + 1, q, -1)
-    )
-    return mean, np.stack(moved, axis=-1) - mean[..., None]

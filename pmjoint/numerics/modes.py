@@ -108,7 +108,7 @@ def find_modes(likelihood: Likelihood, orders: tuple[int, ...], parameters: np.n
     q, columns, everyone = design.n_effects, site_columns(design), np.arange(count)
     program = likelihood.program(likelihood.plan(orders, SAMPLED))
     plain = whitening(likelihood, program, parameters)
-    inverse, reach = np.linalg.inv(plain.root), plain.root[:, design.effect_of[columns]]
+    inverse, reach = np.linalg.inv(plain.root), design.placing[columns] @ plain.root
     offsets = likelihood.unit_offsets(likelihood.offsets)
 
     log_masses = np.full((count, MOST_MODES), -np.inf)

@@ -21,7 +21,8 @@ _INTEGRATED_STEPS, _SAMPLED_STEPS, _OVERHEAD = 3.5, 5.0, 1.2e5
 # A mixture's rule is checked against one this many levels finer: the next may have the same nodes.
 _MIXTURE_STEP = 2
 _FINEST_MIXTURE = 6  # a gradient keeps every term at every node
-_MIXTURE_BIAS = MAX_BIAS / 2
+_MIXTURE_BIAS, _PLANNED_BIAS = MAX_BIAS / 2, MAX_BIAS / 3
+_LOOSER, _SLOW_CYCLES, _BIAS_POINTS = (30, 6), 1e6, 6
 
 
 def make_plan(
@@ -55,8 +56,7 @@ def make_plan(
         some, plan = likelihood.take(units), sited.take(units)
         if plan.mixtures is not None:
             return _mixture_levels(some, plan, centre, points, root, _MIXTURE_BIAS / strict)
-        plan, errors = some.levels(plan, points, tolerance)
-        return plan, errors.mean() <= tolerance
+        return _levels(some, plan, centre, points, root, tolerance)
 
     everyone = np.arange(likelihood.units.count)
     if method == "integrated":
@@ -86,6 +86,34 @@ def make_plan(
 def gradient_cycles(program: Program, n_sampled: int) -> float:
     """Roughly what one step of NUTS costs, with that many sampled effects."""
     return work(program) + _OVERHEAD + 25 * n_sampled
+
+
+def _levels(
+    likelihood: Likelihood,
+    plan: Plan,
+    centre: np.ndarray,
+    points: np.ndarray,
+    root: np.ndarray | None,
+    tolerance: float,
+) -> tuple[Plan, bool]:
+    """Rules within ``tolerance`` for each unit, and whether they were found.
+
+    Where those would be slow, looser ones do if their errors hardly change over the posterior.
+    """
+    if root is None:
+        spread = points
+    else:
+        noise = np.random.default_rng(0).standard_normal((_BIAS_POINTS, root.shape[1]))
+        spread = np.r_[points, centre + noise @ root.T]
+    middling = work(likelihood.program(plan.at(2)))
+    for looser in _LOOSER if middling > _SLOW_CYCLES else ():
+        chosen = likelihood.levels(plan, points, looser * tolerance)[0]
+        if chosen.levels.max() < 2:
+            break
+        if quadrature_bias(likelihood, chosen, likelihood.program(chosen), spread) <= _PLANNED_BIAS:
+            return chosen, True
+    chosen, errors = likelihood.levels(plan, points, tolerance)
+    return chosen, errors.mean() <= tolerance
 
 
 def _mixture_levels(

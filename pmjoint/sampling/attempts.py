@@ -17,6 +17,7 @@ from pmjoint.sampling.runner import Request, Runner
 _MOST_REPLANS = 2
 _MOST_DRAWS = 4_000  # in a chain, unless the user asks for more
 _LOST_RHAT = 1.5
+_DEAREST_SWITCH = 25.0  # times the cost of a gradient
 _MANY_EVENTS = 1_000
 # All later runs together may take about a minute on two cores, or for a large model this many
 # times the gradients of a first run that goes well.
@@ -73,7 +74,7 @@ class _Attempts:
         self.fits.append(fit)
 
     def retry(self) -> bool:
-        """Apply every remedy that the last run calls for, and run again. Returns whether any was left."""
+        """Apply every remedy that the last run calls for, and run again, if any is left."""
         runner, fit = self.runner, self.fits[-1]
         attrs, request = fit["posterior"].attrs, runner.request
         is_coarse = not attrs["quadrature_bias"] <= MAX_BIAS
@@ -93,17 +94,24 @@ class _Attempts:
         has_new_steps = not (request.nuts or keeps_steps) and self._change_steps(
             bool(attrs["divergences"]), is_slow
         )
-        if self._should_switch(is_coarse, is_slow, has_new_steps):
-            self.has_switched = True
-            runner.replan(fit, "integrated" if runner.method == "sampled" else "sampled", 1.0)
+        if self._should_switch(is_coarse, is_slow, has_new_steps) and self._switch(fit):
             self.settings = "steady" if runner.method == "integrated" else "plain"
         elif is_coarse and self.replans < _MOST_REPLANS:
             self.replans += 1
-            runner.replan(fit, runner.method, 5.0**self.replans)
+            runner.adopt(runner.plan_for(fit, runner.method, 5.0**self.replans))
         elif not has_new_steps:
             return False
         runner.learn_from_last_run()
         return self._rerun()
+
+    def _switch(self, fit: xr.DataTree) -> bool:
+        """Treat the effects in the other way, unless that costs more than longer chains would."""
+        runner, self.has_switched = self.runner, True
+        plan = runner.plan_for(fit, "integrated" if runner.method == "sampled" else "sampled", 1.0)
+        if runner.cost_ratio(plan) > _DEAREST_SWITCH:
+            return False
+        runner.adopt(plan)
+        return True
 
     def _rerun(self) -> bool:
         self.run()

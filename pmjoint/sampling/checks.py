@@ -6,6 +6,7 @@ import xarray as xr
 
 from pmjoint.components.baselines import Piecewise
 from pmjoint.data import some
+from pmjoint.data.outliers import winsorised
 from pmjoint.design.labels import labelled, original
 from pmjoint.numerics.planning import MAX_BIAS
 from pmjoint.posterior.fit import Fit
@@ -47,7 +48,7 @@ def diagnose(idata: xr.DataTree, users_variables: list[str], partial: bool) -> N
     if divergences:
         problems.append(
             f"{divergences} transitions diverged, so part of the posterior may be missed. Try "
-            "target_accept=0.99, then tighter priors or a simpler model."
+            "target_accept=0.99, then tighter priors or a simpler model." + _outlier_advice(fit)
         )
     if not (bias := attrs.get("quadrature_bias", 0)) <= MAX_BIAS:
         remedy = (
@@ -104,6 +105,15 @@ def _mixing_problems(fit: Fit, table: pd.DataFrame) -> list[str]:
     if problems:
         problems.append(f"Raise draws= and tune=.{_advice(fit, [*few.index, *apart.index][0])}")
     return problems
+
+
+def _outlier_advice(fit: Fit) -> str:
+    """A wild covariate puts a wall in its coefficient's posterior."""
+    wild = []
+    for hazard in fit.design.hazards:
+        rows = fit.cohort.distinct_rows(hazard.formula)[1]
+        wild += np.array(hazard.labels)[(winsorised(rows) != rows).any(axis=0)].tolist()
+    return f" First check the extreme values of {some(wild)}." if wild else ""
 
 
 def _advice(fit: Fit, label: str) -> str:

@@ -11,7 +11,8 @@ from pmjoint.build.model import Planned, program_inputs
 from pmjoint.errors import PmjointError
 from pmjoint.numerics import optimise
 from pmjoint.numerics.planning import Method, gradient_cycles, make_plan, method_of, quadrature_bias
-from pmjoint.numerics.program import Program
+from pmjoint.numerics.program import Program, work
+from pmjoint.numerics.translate import Plan
 from pmjoint.posterior.fit import Fit
 from pmjoint.sampling import modes
 from pmjoint.sampling.assembly import assemble, users_variables
@@ -155,15 +156,21 @@ class Runner:
             data[j] = buffer
         return data
 
-    def replan(self, idata: xr.DataTree, method: Method, strict: float) -> None:
-        """Choose sites and nodes from a run's draws, which reach further than the pilot fit did."""
+    def plan_for(self, idata: xr.DataTree, method: Method, strict: float) -> Plan:
+        """Sites and nodes chosen from a run's draws, which reach further than the pilot fit did."""
         fit, likelihood = Fit(idata), self.planned.likelihood
-        hardest = likelihood.hardest(self.planned.plan.orders, fit.spread(_TRIED_DRAWS), 4)
+        hardest = likelihood.hardest(self.planned.plan.orders, fit.spread(_TRIED_DRAWS), 2)
         # Given no covariance, "auto" samples all but the subjects whose modes are far apart.
         method = "auto" if method == "sampled" and self.planned.may_switch else method
-        plan = make_plan(likelihood, fit.centre, np.r_[hardest, fit.spread(4)], method, strict)
+        return make_plan(likelihood, fit.centre, np.r_[hardest, fit.spread(8)], method, strict)
+
+    def cost_ratio(self, plan: Plan) -> float:
+        """Of a gradient under that plan, to one under the present plan."""
+        return work(self.planned.likelihood.program(plan)) / self.gradient_cycles
+
+    def adopt(self, plan: Plan) -> None:
         self.planned = self.planned._replace(plan=plan)
-        self.space.data = self._data_with(likelihood.program(plan))
+        self.space.data = self._data_with(self.planned.likelihood.program(plan))
         self._size_effects()
 
     def learn_from_last_run(self) -> None:
