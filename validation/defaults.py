@@ -4,8 +4,9 @@ Each simulated cohort is fitted with the default priors, and with priors ten tim
 """
 
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -15,12 +16,14 @@ import pmjoint as pj
 from pmjoint.build.model import add_setup
 from pmjoint.build.setup import piloted, prepare
 from pmjoint.design.priors import Block, Scale
+from pmjoint.sampling import attempts
 from pmjoint.workflows.running import diagnostics, run_all, sample_quietly
 from pmjoint.workflows.store import Store
 from validation import cohorts
 from validation.common import Settings, command, show
 
 WIDER = 10
+_WIDE_RETRY_CYCLES = 1e11
 MOST_SHIFT = 0.25  # posterior SDs
 UNIDENTIFIED = 0.5
 """A posterior SD, per true SD of the term, at which a ratio's 95% interval spans a factor of 7."""
@@ -90,7 +93,15 @@ def fit_one(number: int, priors: str) -> dict:
     cohort, started = cohorts.draw(number), time.process_time()
     build = pj.build_model if priors == "default" else wide_model
     seed = 2 * number + (priors == "wide")
-    fit = sample_quietly(seed, build(*spec_and_data(cohort)), {"log_likelihood": False, "cores": 1})
+    # A wide fit that is hard to sample is one that the data do not identify, and is not worth long.
+    with (
+        patch.object(attempts, "retry_allowance", lambda _: _WIDE_RETRY_CYCLES)
+        if priors == "wide"
+        else nullcontext()
+    ):
+        fit = sample_quietly(
+            seed, build(*spec_and_data(cohort)), {"log_likelihood": False, "cores": 1}
+        )
     table = pj.summary(fit).filter(regex=r"_coef\[|_association\[", axis=0)
     table = table[["mean", "sd", "lower", "upper", "ess_bulk"]].join(cohort.truth)
     assert set(cohort.truth.index) <= set(table.index)

@@ -94,8 +94,9 @@ def add_likelihood(
     added, offsets = _offsets(setup, marker_terms or {}, hazard_terms or {})
     typical = np.zeros((len(cohort), len(design.slugs))) if added else NONE
     likelihood = Likelihood(design, cohort, likelihood_units(design, cohort), typical)
+    pilot = setup.pilot
     plan = make_plan(
-        likelihood, setup.pilot.parameters, setup.pilot.points, effects, root=setup.pilot.root
+        likelihood, pilot.parameters, pilot.points, effects, 1, pilot.root, pilot.far_points
     )
     reals, integers = (pytensor.shared(array, borrow=True) for array in likelihood.program(plan))
     reals.tag.planned = Planned(likelihood, plan, effects == "auto")

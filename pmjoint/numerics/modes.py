@@ -120,7 +120,8 @@ def find_modes(likelihood: Likelihood, orders: tuple[int, ...], parameters: np.n
         place = np.einsum("uij,uj->ui", inverse, effects - plain.mean)
         density = pointwise(program, count, parameters, place, offsets).density
         gaps = places - place[:, None]
-        distances = (gaps * (gaps + np.einsum("umij,umj->umi", curvatures, gaps))).sum(axis=2)
+        with np.errstate(all="ignore"):  # a search that starts from a wild value may overflow
+            distances = (gaps * (gaps + np.einsum("umij,umj->umi", curvatures, gaps))).sum(axis=2)
         known = ((distances < _SAME_MODE) & np.isfinite(log_masses)).any(axis=1)
         new = everyone[~known & np.isfinite(density)]
 

@@ -20,12 +20,13 @@ from pmjoint.numerics.modes import heavy_markers
 from pmjoint.numerics.optimise import climb, covariance_root, is_settled
 from pmjoint.numerics.program import Program
 from pmjoint.numerics.tails import adapted_plan
-from pmjoint.numerics.translate import BARE
+from pmjoint.numerics.translate import BARE, LATTICE
 from pmjoint.numerics.units import likelihood_units
 
 _ORDER = 4
 _MOST_TURNS, _MOST_ENTRY_TURNS = 6, 20
-_REACH = 4.0  # SDs
+_REACH, _FAR = 4.0, 2.0  # SDs
+_N_FAR = 8
 
 
 class Pilot(NamedTuple):
@@ -37,6 +38,8 @@ class Pilot(NamedTuple):
     information: dict[str, np.ndarray]
     pull: dict[str, np.ndarray]
     points: np.ndarray
+    far_points: np.ndarray
+    """Parameters scattered further than chains should go."""
     root: np.ndarray
     """(parameter, direction): a square root of the posterior covariance."""
     coordinates: tuple[np.ndarray, np.ndarray]
@@ -115,7 +118,7 @@ class _Coordinates:
         if heavy_markers(likelihood.design):
             # A lone node at each mode would reward a sigma of zero without limit.
             plan = adapted_plan(likelihood, orders, self.parameters(point), 0)
-            levels = levels + 1
+            levels = levels + (levels < LATTICE)
         else:
             plan = likelihood.plan(orders, 0, likelihood.sites(bare, self.parameters(point)))
         self.program = likelihood.program(plan._replace(levels=levels))
@@ -160,7 +163,7 @@ def _allow_for_entry(
         return point, root
     orders, q = tuple(2 * order - 1 for order in rough_orders(design)), design.n_effects
     bare = real.program(real.plan(orders, BARE))
-    levels = np.where(real.units.sign < 0, 3 if q <= 2 else 1, 1 if q <= 2 else 0)
+    levels = np.where(real.units.sign < 0, LATTICE + 2 * (q <= 2), int(q <= 2))
     for turn in range(_MOST_ENTRY_TURNS):
         space.place_nodes(real, bare, orders, point, levels)
         if not np.abs(space.density(point)[1] @ root).max() > 1:
@@ -227,12 +230,15 @@ def pilot_fit(
     )[0]
     outward *= min(1, 5 / max(np.linalg.norm(outward), 1))
     points = np.array([space.parameters(point + root @ z) for z in [noise, -noise, outward]])
+    steps = _FAR * np.random.default_rng(1).standard_normal((_N_FAR, len(point)))
+    far_points = np.array([space.parameters(point + root @ z) for z in steps])
     return Pilot(
         centre,
         by_block(point),
         by_block(information),
         by_block(pull),
         points,
+        far_points,
         spread,
         (point, root),
     )

@@ -7,9 +7,10 @@ import numpy as np
 from pmjoint.errors import SpecError
 from pmjoint.numerics.likelihood import NONE, Likelihood, gradient, much_finer, pointwise
 from pmjoint.numerics.program import Program, work
-from pmjoint.numerics.quadrature import n_rules
+from pmjoint.numerics.quadrature import ORDERS, n_lattices, n_rules
 from pmjoint.numerics.tails import adapted_plan, calibrated, has_far_modes
-from pmjoint.numerics.translate import FAINT, SAMPLED, Plan
+from pmjoint.numerics.totals import Trial, is_safe, lattice_level
+from pmjoint.numerics.translate import BARE, FAINT, LATTICE, SAMPLED, Plan
 
 Method = Literal["auto", "sampled", "integrated"]
 
@@ -21,8 +22,11 @@ _INTEGRATED_STEPS, _SAMPLED_STEPS, _OVERHEAD = 3.5, 5.0, 1.2e5
 # A mixture's rule is checked against one this many levels finer: the next may have the same nodes.
 _MIXTURE_STEP = 2
 _FINEST_MIXTURE = 6  # a gradient keeps every term at every node
-_MIXTURE_BIAS, _PLANNED_BIAS = MAX_BIAS / 2, MAX_BIAS / 3
-_LOOSER, _SLOW_CYCLES, _BIAS_POINTS = (30, 6), 1e6, 6
+_MIXTURE_BIAS = MAX_BIAS / 2
+_BIAS_POINTS = 6
+_MANY_SUBJECTS = 3_000
+_DEAR_LATTICE = LATTICE + 3
+_DEAR_LEVEL = 2  # from here on a lattice may have fewer nodes
 
 
 def make_plan(
@@ -32,11 +36,13 @@ def make_plan(
     method: Method,
     strict: float = 1,
     root: np.ndarray | None = None,
+    far_points: np.ndarray | None = None,
 ) -> Plan:
     """``points`` are parameters spread like the posterior. ``strict`` divides the tolerance.
 
     "auto" integrates any subject with far-apart modes, between which NUTS would not move. Given
     ``root``, a square root of the posterior covariance, it integrates everyone if that is faster.
+    ``far_points`` lie outside the posterior.
     """
     design, n = likelihood.design, len(likelihood.cohort)
     q = design.n_effects
@@ -51,24 +57,48 @@ def make_plan(
             f'model has {q}. Use effects="auto".'
         )
 
-    def integrate(units: np.ndarray) -> tuple[Plan, bool]:
-        """A plan for those units, and whether it is as accurate as was asked."""
-        some, plan = likelihood.take(units), sited.take(units)
-        if plan.mixtures is not None:
-            return _mixture_levels(some, plan, centre, points, root, _MIXTURE_BIAS / strict)
-        return _levels(some, plan, centre, points, root, tolerance)
+    spread = points if root is None else np.r_[points, _around(centre, root)]
+    # In a large cohort even the far points are so close that they tell nothing new.
+    far = points[:0] if far_points is None or n > _MANY_SUBJECTS else far_points
+    trial = Trial(spread, far, tolerance)
+    is_divisor = likelihood.units.sign < 0
+    sampled_levels = np.where(is_divisor, BARE, SAMPLED)
+    if is_divisor.any() and sited.sites is not None:
+        divisors = np.flatnonzero(is_divisor)
+        cheaper = [FAINT, BARE] if sited.mixtures is None and q <= MAX_INTEGRATED_EFFECTS else []
+        sampled_levels[divisors] = lattice_level(
+            likelihood.take(divisors), sited.take(divisors), trial, cheaper
+        )[0]
 
-    everyone = np.arange(likelihood.units.count)
+    def integrate(units: np.ndarray) -> tuple[Plan, bool]:
+        """A plan that integrates those units too, and whether it is as accurate as was asked."""
+        plan = sited._replace(levels=sampled_levels)
+        if not len(units):
+            return plan._replace(mixtures=None, corrections=None), True
+        some, own = likelihood.take(units), sited.take(units)
+        if own.mixtures is None:
+            own, is_accurate = _levels(some, own, points, trial)
+        else:
+            # Beside sampled subjects, one block of fine rules would cost more than all the rest.
+            finest = _FINEST_MIXTURE - 2 * (len(units) < n and strict == 1)
+            bias = _MIXTURE_BIAS / strict
+            own, is_accurate = _mixture_levels(some, own, centre, points, root, bias, finest)
+            for _ in range(2):
+                finer = raised(own, q, _MIXTURE_STEP)
+                if is_safe(some, own, finer, far):
+                    break
+                own = finer
+        return _with_part(plan, units, own), is_accurate
+
+    subjects = np.flatnonzero(~is_divisor)
     if method == "integrated":
-        return integrate(everyone)[0]
-    summed = likelihood.units.sign < 0
+        return _thrifty(likelihood, integrate(subjects)[0], spread)
+    is_stuck = np.zeros(len(subjects), bool)
     if sited.mixtures is not None and method == "auto":
-        summed |= has_far_modes(sited.mixtures)
-    sampled = sited.at(SAMPLED)._replace(mixtures=None)
-    if summed.any():
-        sampled = _sampled_but(sited, summed, integrate(everyone[summed])[0])
+        is_stuck = has_far_modes(sited.mixtures)[subjects]
+    sampled = integrate(subjects[is_stuck])[0]
     if method == "sampled" or q > MAX_INTEGRATED_EFFECTS or root is None:
-        return sampled
+        return _thrifty(likelihood, sampled, spread)
 
     def cost(plan: Plan) -> float:
         return _INTEGRATED_STEPS * gradient_cycles(likelihood.program(plan), 0)
@@ -77,10 +107,34 @@ def make_plan(
     steps = _SAMPLED_STEPS * _coupling(likelihood, program, centre, root) ** 1.5
     sampled_cost = steps * gradient_cycles(program, n * q)
     cheapest = likelihood.plan(sited.orders, FAINT) if sited.mixtures is None else sited
-    if cost(cheapest) > sampled_cost:
-        return sampled
-    integrated, accurate = integrate(everyone)
-    return integrated if accurate and cost(integrated) < sampled_cost else sampled
+    if cost(cheapest) <= sampled_cost:
+        integrated, accurate = integrate(subjects)
+        if accurate and cost(integrated) < sampled_cost:
+            return _thrifty(likelihood, integrated, spread)
+    return _thrifty(likelihood, sampled, spread)
+
+
+def _thrifty(likelihood: Likelihood, plan: Plan, points: np.ndarray) -> Plan:
+    """Coarser time grids, if a plan needs its finest lattices and they do not move the posterior."""
+    if plan.levels.max() < _DEAR_LATTICE:
+        return plan
+    integrated = np.flatnonzero(plan.levels != SAMPLED)
+    some, rules = likelihood.take(integrated), plan.take(integrated)
+    exact = some.values(rules, points) @ some.units.sign
+    for order in ORDERS[3:]:
+        orders = tuple(min(order, own) for own in plan.orders)
+        totals = some.values(rules._replace(orders=orders), points) @ some.units.sign
+        if np.std(totals - exact) <= MAX_BIAS / 10:
+            return plan._replace(orders=orders)
+    return plan
+
+
+def raised(plan: Plan, n_effects: int, steps: int) -> Plan:
+    """The same sites, with each integrated unit's rule so many levels finer, as far as rules go."""
+    top = n_rules(n_effects) - 1 if plan.mixtures is None else _FINEST_MIXTURE
+    tops = np.where(plan.levels >= LATTICE, LATTICE + n_lattices(n_effects) - 1, top)
+    finer = np.maximum(np.minimum(np.maximum(plan.levels, 0) + steps, tops), plan.levels)
+    return plan._replace(levels=np.where(plan.levels == SAMPLED, SAMPLED, finer))
 
 
 def gradient_cycles(program: Program, n_sampled: int) -> float:
@@ -88,32 +142,26 @@ def gradient_cycles(program: Program, n_sampled: int) -> float:
     return work(program) + _OVERHEAD + 25 * n_sampled
 
 
-def _levels(
-    likelihood: Likelihood,
-    plan: Plan,
-    centre: np.ndarray,
-    points: np.ndarray,
-    root: np.ndarray | None,
-    tolerance: float,
-) -> tuple[Plan, bool]:
-    """Rules within ``tolerance`` for each unit, and whether they were found.
+def _around(centre: np.ndarray, root: np.ndarray) -> np.ndarray:
+    return centre + np.random.default_rng(0).standard_normal((_BIAS_POINTS, root.shape[1])) @ root.T
 
-    Where those would be slow, looser ones do if their errors hardly change over the posterior.
-    """
-    if root is None:
-        spread = points
-    else:
-        noise = np.random.default_rng(0).standard_normal((_BIAS_POINTS, root.shape[1]))
-        spread = np.r_[points, centre + noise @ root.T]
-    middling = work(likelihood.program(plan.at(2)))
-    for looser in _LOOSER if middling > _SLOW_CYCLES else ():
-        chosen = likelihood.levels(plan, points, looser * tolerance)[0]
-        if chosen.levels.max() < 2:
-            break
-        if quadrature_bias(likelihood, chosen, likelihood.program(chosen), spread) <= _PLANNED_BIAS:
-            return chosen, True
-    chosen, errors = likelihood.levels(plan, points, tolerance)
-    return chosen, errors.mean() <= tolerance
+
+def _levels(
+    likelihood: Likelihood, plan: Plan, points: np.ndarray, trial: Trial
+) -> tuple[Plan, bool]:
+    """Each unit's own Gauss-Hermite rule, or lattices if those are safer or cheaper."""
+    chosen, errors = likelihood.levels(plan, points, trial.tolerance)
+    finer = raised(chosen, likelihood.design.n_effects, 1)
+    is_sound = errors.mean() <= trial.tolerance and is_safe(
+        likelihood, chosen, finer, trial.far_points
+    )
+    if is_sound and (likelihood.design.n_effects == 1 or np.median(chosen.levels) < _DEAR_LEVEL):
+        return chosen, True
+    level, is_accurate = lattice_level(likelihood, plan, trial)
+    costs = [work(likelihood.program(rules)) for rules in (chosen, plan.at(level))]
+    if is_sound and not (is_accurate and costs[1] < costs[0]):
+        return chosen, True
+    return plan.at(level), is_accurate
 
 
 def _mixture_levels(
@@ -123,6 +171,7 @@ def _mixture_levels(
     points: np.ndarray,
     root: np.ndarray | None,
     bias: float,
+    finest: int,
 ) -> tuple[Plan, bool]:
     """Rules that move no posterior mean by more than ``bias`` SDs, and whether they were found."""
     if root is None:
@@ -134,24 +183,24 @@ def _mixture_levels(
 
     # The first tolerance would do if units erred independently. The total's slope says if they do.
     for tolerance in bias / np.sqrt(max(likelihood.units.count, 4)) / 2.0 ** np.arange(4):
-        chosen = calibrated(likelihood, plan, points, tolerance, finest=_FINEST_MIXTURE)[0]
+        chosen = calibrated(likelihood, plan, points, tolerance, finest=finest)[0]
         finer = plan._replace(levels=np.maximum(chosen.levels + _MIXTURE_STEP, 4))
         if np.linalg.norm(slope(finer) - slope(chosen)) <= bias:
             return chosen, True
     return chosen, False
 
 
-def _sampled_but(sited: Plan, summed: np.ndarray, some: Plan) -> Plan:
-    """A plan that integrates the units ``summed`` by ``some``, and samples the others' effects."""
-    plan = sited.at(SAMPLED)
-    plan.levels[summed] = some.levels
-    if some.mixtures is None:
-        return plan
-    # Each unit's place in ``some``. The sampled ones borrow a neighbour's mixture, and never read it.
-    place = np.maximum(np.cumsum(summed) - 1, 0)
-    corrections = np.zeros(len(plan.levels))
-    corrections[summed] = some.corrections
-    return plan._replace(mixtures=some.mixtures.take(place), corrections=corrections)
+def _with_part(plan: Plan, units: np.ndarray, part: Plan) -> Plan:
+    """``plan``, with those sorted units integrated as in ``part``."""
+    levels = plan.levels.copy()
+    levels[units] = part.levels
+    if part.mixtures is None:
+        return plan._replace(levels=levels)
+    # Each unit's place in ``part``. The others borrow a neighbour's mixture, and never read it.
+    place = np.minimum(np.searchsorted(units, np.arange(len(levels))), len(units) - 1)
+    corrections = np.zeros(len(levels))
+    corrections[units] = part.corrections
+    return plan._replace(levels=levels, mixtures=part.mixtures.take(place), corrections=corrections)
 
 
 def _coupling(
@@ -188,17 +237,13 @@ def quadrature_bias(
     order the bias is the covariance with that change.
     """
     q, count = likelihood.design.n_effects, likelihood.units.count
-    if plan.sites is None:
-        levels = plan.levels
-    elif plan.mixtures is not None:
-        higher = plan.levels + _MIXTURE_STEP
-        levels = np.where(plan.levels == SAMPLED, SAMPLED, higher)
-    else:
+    levels = plan.levels
+    if plan.sites is not None:
+        levels = raised(plan, q, 1).levels
+        if plan.mixtures is not None:
+            levels = np.where(plan.levels >= LATTICE, levels, plan.levels + _MIXTURE_STEP)
         # The finest rule can only be compared with the one before it.
-        higher = np.maximum(plan.levels, 0) + 1
-        levels = np.where(
-            plan.levels == SAMPLED, SAMPLED, np.where(higher < n_rules(q), higher, higher - 2)
-        )
+        levels = np.where(plan.levels == SAMPLED, SAMPLED, levels - (levels == plan.levels))
     orders = tuple(map(much_finer, plan.orders))
     finer = likelihood.program(plan._replace(orders=orders, levels=levels))
     rng, offsets = np.random.default_rng(0), likelihood.unit_offsets(likelihood.offsets)

@@ -15,6 +15,16 @@ ORDERS = (1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 26)
 _SINGULAR_NODES = 3  # times as many in an interval that starts at a singularity
 _SINGULAR_POWER = 8
 _MOST_NODES = 2_200
+# The spacing and radius of each, in SDs. A steep integrand needs the first, and a skewed one the second.
+_LATTICES = (
+    (1.45, 4.4),
+    (1.2, 5.0),
+    (1.15, 6.5),
+    (1.0, 8.0),
+    (0.85, 10.0),
+    (0.6, 11.0),
+    (0.45, 12.0),
+)
 
 
 @cache
@@ -167,3 +177,26 @@ def mirrored_rule(q: int, size: int, seed: int) -> np.ndarray:
     weights = special.softmax((width**-2 - 1) / 2 * (half**2).sum(axis=1))
     half = half @ np.linalg.inv(np.linalg.cholesky(half.T * weights @ half)).T
     return np.column_stack([np.vstack([half, -half]), np.log(np.tile(weights, 2) / 2)])
+
+
+def n_lattices(q: int) -> int:
+    return len(_LATTICES) - {1: 0, 2: 0, 3: 3}.get(q, 2)
+
+
+@cache
+def staggered_rule(q: int, level: int, turn: int) -> np.ndarray:
+    """A rule like ``effect_rule``'s, whose error for any one integrand averages zero over the turns.
+
+    Up to three effects it is an even lattice in a ball, shifted by a part of its spacing.
+    """
+    if q > 3:
+        return mirrored_rule(q, _sizes(q)[1] * 2**level, turn)
+    spacing, radius = _LATTICES[level]
+    spacing /= 1 + level / 2 * (q == 1)  # in one dimension nodes are cheap
+    reach = int(radius / spacing) + 1
+    cells = np.indices((2 * reach + 1,) * q).reshape(q, -1).T - reach
+    # Each two turns mirror each other, and the pairs spread evenly over a cell.
+    shift = (0.25 + turn // 2 * np.sqrt([2, 3, 5])[:q]) % 1 * (-1) ** turn
+    nodes = spacing * (cells + shift)
+    nodes = nodes[np.linalg.norm(nodes, axis=1) <= radius]
+    return np.column_stack([nodes, special.log_softmax(-(nodes**2).sum(axis=1) / 2)])

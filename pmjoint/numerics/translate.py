@@ -9,7 +9,7 @@ from pmjoint.design.model import Design
 from pmjoint.numerics import program as pg
 from pmjoint.numerics.lanes import WIDTH
 from pmjoint.numerics.mixtures import Mixtures
-from pmjoint.numerics.quadrature import effect_rule, ragged, time_grid
+from pmjoint.numerics.quadrature import effect_rule, ragged, staggered_rule, time_grid
 from pmjoint.numerics.units import Units
 from pmjoint.numerics.write_hazards import HazardWriter
 from pmjoint.numerics.write_markers import MarkerWriter
@@ -18,6 +18,9 @@ SAMPLED = -3
 """The level of a unit whose effects are given to the kernel."""
 FAINT, BARE = -2, -1
 """Levels with no site, for units whose outcome says little: a cheaper rule, and level 0's."""
+LATTICE = 100
+"""This level and the next few are ever finer rules that are staggered from block to block."""
+_TURNS = 64
 
 
 class Plan(NamedTuple):
@@ -88,23 +91,29 @@ def translate(
     if plan.corrections is not None:
         writer.step(blocks, writer.fixed(pg.CONSTANT), pg.ONE, plan.corrections[index])
     if plan.mixtures is not None:
-        _write_own_nodes(writer, blocks[levels != SAMPLED], plan.mixtures, plan.levels)
-        return writer.finish([np.empty((0, design.n_effects + 1))], np.zeros_like(blocks))
-    used, rule_of = np.unique(levels, return_inverse=True)
-    q = design.n_effects
-    rules = [
-        np.empty((0, q + 1)) if u == SAMPLED else effect_rule(q, min(u + 1, 0) if u < 0 else u)
-        for u in used
-    ]
-    return writer.finish(rules, rule_of)
+        has_own = (levels != SAMPLED) & (levels < LATTICE)
+        _write_own_nodes(writer, blocks[has_own], plan.mixtures, plan.levels)
+        levels = np.where(has_own, SAMPLED, levels)  # they need no common rule
+    turns = np.where(levels >= LATTICE, (np.cumsum(levels >= LATTICE) - 1) % _TURNS, 0)
+    used, rule_of = np.unique(np.c_[levels, turns], axis=0, return_inverse=True)
+    return writer.finish([_rule(design.n_effects, *key) for key in used.tolist()], rule_of)
+
+
+def _rule(q: int, level: int, turn: int) -> np.ndarray:
+    if level == SAMPLED:
+        return np.empty((0, q + 1))
+    if level >= LATTICE:
+        return staggered_rule(q, level - LATTICE, turn)
+    return effect_rule(q, min(level + 1, 0) if level < 0 else level)
 
 
 def _effort(plan: Plan) -> np.ndarray:
     """Levels that are equal for units with about as many nodes."""
     if plan.mixtures is None:
         return plan.levels
-    counts = plan.mixtures.node_counts(np.maximum(plan.levels, 0))
-    return np.where(plan.levels == SAMPLED, SAMPLED, (2 * np.log2(counts)).astype(int))
+    has_own = (plan.levels != SAMPLED) & (plan.levels < LATTICE)
+    counts = plan.mixtures.node_counts(np.maximum(plan.levels, 0) * has_own)
+    return np.where(~has_own, plan.levels, (2 * np.log2(counts)).astype(int))
 
 
 def _write_own_nodes(
@@ -128,7 +137,7 @@ def _blocks(units: Units, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     scored = np.where(units.middle > units.start, units.middle, units.stop)
     order = np.lexsort((units.stop, scored, units.possible.any(axis=1), levels))
     rows, sizes = [], []
-    for group in np.split(order, [(levels == SAMPLED).sum()]):
+    for group in np.split(order, [(levels == SAMPLED).sum(), (levels < LATTICE).sum()]):
         starts = np.arange(0, len(group), WIDTH)
         rows.append(group[np.minimum(starts[:, None] + np.arange(WIDTH), len(group) - 1)])
         sizes.append(np.minimum(len(group) - starts, WIDTH))

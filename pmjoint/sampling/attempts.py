@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pymc as pm
@@ -19,9 +19,9 @@ _MOST_DRAWS = 4_000  # in a chain, unless the user asks for more
 _LOST_RHAT = 1.5
 _DEAREST_SWITCH = 25.0  # times the cost of a gradient
 _MANY_EVENTS = 1_000
-# All later runs together may take about a minute on two cores, or for a large model this many
-# times the gradients of a first run that goes well.
-_RETRY_CYCLES, _RETRY_GRADIENTS = 4e11, 200_000
+# All later runs together may take about a minute on two cores, and longer if the cohort is large
+# or each gradient slow.
+_RETRY_CYCLES, _RETRY_CYCLES_A_SUBJECT, _RETRY_GRADIENTS = 4e11, 2e8, 50_000
 _RECORDED = ("effects", "divergences", "max_r_hat", "min_ess_bulk", "min_ess_tail", "problems")
 
 # The whitened posterior is nearly standard normal. nutpie can integrate that part exactly, which
@@ -52,6 +52,26 @@ _IF_DIVERGENT = {
 _IF_SLOW = {"bold": "steady", "quick": "steady", "steady": "plain", "slow": "careful"}
 
 
+class _Faults(NamedTuple):
+    """What is wrong with a run, of the things that another run could mend."""
+
+    is_slow: bool = False
+    is_divergent: bool = False
+    is_coarse: bool = False
+    is_lost: bool = False
+    """The chains strayed so far apart that their draws say nothing about the posterior."""
+
+    @classmethod
+    def of(cls, fit: xr.DataTree, request: Request) -> Self:
+        attrs = fit["posterior"].attrs
+        return cls(
+            is_slow=_mixing(attrs) < 1 and not request.draws,
+            is_divergent=bool(attrs["divergences"]),
+            is_coarse=not attrs["quadrature_bias"] <= MAX_BIAS,
+            is_lost=bool(attrs["max_r_hat"] > _LOST_RHAT),
+        )
+
+
 @dataclass
 class _Attempts:
     """``fits`` holds each finished run that a later one did not extend."""
@@ -61,7 +81,7 @@ class _Attempts:
     fits: list[xr.DataTree] = field(default_factory=list)
     runs: int = 0
     replans: int = 0
-    has_switched: bool = False
+    has_tried_switching: bool = False
     most_cycles: float = np.inf
 
     def run(self, extend: bool = False) -> None:
@@ -74,69 +94,63 @@ class _Attempts:
         self.fits.append(fit)
 
     def retry(self) -> bool:
-        """Apply every remedy that the last run calls for, and run again, if any is left."""
-        runner, fit = self.runner, self.fits[-1]
-        attrs, request = fit["posterior"].attrs, runner.request
-        is_coarse = not attrs["quadrature_bias"] <= MAX_BIAS
-        is_slow = _mixing(attrs) < 1 and not request.draws
-        if is_slow and not (is_coarse or attrs["divergences"]) and _more_would_do(fit):
+        """Run again in the way that the last run calls for. Returns whether any way was left."""
+        fit = self.fits[-1]
+        faults = _Faults.of(fit, self.runner.request)
+        if faults == _Faults(is_slow=True) and _more_would_do(fit):
             self.run(extend=True)
             return True
-        if (
-            attrs["max_r_hat"] > _LOST_RHAT
-            and runner.method == "integrated"
-            and attrs["divergences"]
-        ):
-            # Chains that strayed say nothing about the nodes or the posterior's shape.
-            return not request.nuts and self._change_steps(True, True) and self._rerun()
-        # Coarse nodes make chains diverge too, so finer ones get their chance before the least steps.
-        keeps_steps = is_coarse and self.replans < _MOST_REPLANS and self.runs > 1
-        has_new_steps = not (request.nuts or keeps_steps) and self._change_steps(
-            bool(attrs["divergences"]), is_slow
-        )
-        if self._should_switch(is_coarse, is_slow, has_new_steps) and self._switch(fit):
-            self.settings = "steady" if runner.method == "integrated" else "plain"
-        elif is_coarse and self.replans < _MOST_REPLANS:
-            self.replans += 1
-            runner.adopt(runner.plan_for(fit, runner.method, 5.0**self.replans))
-        elif not has_new_steps:
+        if not self._remedy(fit, faults):
             return False
-        runner.learn_from_last_run()
-        return self._rerun()
+        if not faults.is_lost:
+            self.runner.learn_from_last_run()
+        self.run()
+        return True
+
+    def _remedy(self, fit: xr.DataTree, faults: _Faults) -> bool:
+        runner = self.runner
+        if faults.is_coarse and self.replans < _MOST_REPLANS:
+            # Coarse nodes make chains diverge too, so only the first run's steps are blamed as well.
+            if self.runs == 1:
+                self._change_steps(faults)
+            self.replans += 1
+            if faults.is_lost:
+                runner.raise_levels()
+            else:
+                runner.adopt(runner.plan_for(fit, runner.method, 5.0**self.replans))
+            return True
+        # Sampled effects are what usually slows chains. Integrated ones are given up last.
+        if runner.method == "sampled":
+            return (faults.is_slow and self._switch(fit)) or self._change_steps(faults)
+        if faults.is_coarse:
+            return self._switch(fit)
+        is_unsound = faults.is_slow or faults.is_divergent
+        return self._change_steps(faults) or (
+            is_unsound and not runner.request.nuts and self._switch(fit)
+        )
+
+    def _change_steps(self, faults: _Faults) -> bool:
+        remedies = _IF_DIVERGENT if faults.is_divergent else _IF_SLOW if faults.is_slow else {}
+        if self.runner.request.nuts or self.settings not in remedies:
+            return False
+        self.settings = remedies[self.settings]
+        return True
 
     def _switch(self, fit: xr.DataTree) -> bool:
         """Treat the effects in the other way, unless that costs more than longer chains would."""
-        runner, self.has_switched = self.runner, True
+        runner = self.runner
+        can_integrate = 0 < runner.planned.likelihood.design.n_effects <= MAX_INTEGRATED_EFFECTS
+        is_free = runner.planned.may_switch and runner.request.backend == "numba"
+        if self.has_tried_switching or not (can_integrate and is_free):
+            return False
+        self.has_tried_switching = True
         plan = runner.plan_for(fit, "integrated" if runner.method == "sampled" else "sampled", 1.0)
         if runner.cost_ratio(plan) > _DEAREST_SWITCH:
             return False
         runner.adopt(plan)
+        if _first_settings(runner) != "plain":
+            self.settings = "steady" if runner.method == "integrated" else "plain"
         return True
-
-    def _rerun(self) -> bool:
-        self.run()
-        return True
-
-    def _change_steps(self, is_divergent: bool, is_slow: bool) -> bool:
-        remedies = _IF_DIVERGENT if is_divergent else _IF_SLOW if is_slow else {}
-        has_remedy = self.settings in remedies
-        self.settings = remedies.get(self.settings, self.settings)
-        return has_remedy
-
-    def _should_switch(self, is_coarse: bool, is_slow: bool, has_new_steps: bool) -> bool:
-        """Sampled effects are what usually slows chains. Integrated ones are a last resort's fault."""
-        runner = self.runner
-        can_integrate = 0 < runner.planned.likelihood.design.n_effects <= MAX_INTEGRATED_EFFECTS
-        is_free = runner.planned.may_switch and runner.request.backend == "numba"
-        if self.has_switched or not (can_integrate and is_free):
-            return False
-        if runner.method == "sampled":
-            return is_slow and not runner.request.nuts
-        return (
-            self.replans == _MOST_REPLANS
-            if is_coarse
-            else not (has_new_steps or runner.request.nuts or runner.request.draws)
-        )
 
     def best(self) -> xr.DataTree:
         """The soundest run, with a record of the others."""
@@ -153,8 +167,7 @@ def sample_until_sound(
     runner = Runner(model, request, initvals, rng)
     attempts = _Attempts(runner, _first_settings(runner))
     attempts.run()
-    allowed = max(_RETRY_CYCLES, _RETRY_GRADIENTS * runner.gradient_cycles)
-    attempts.most_cycles = runner.cycles + allowed
+    attempts.most_cycles = runner.cycles + retry_allowance(runner)
     try:
         while (attrs := attempts.fits[-1]["posterior"].attrs)["problems"]:
             if attrs["partial"]:
@@ -166,6 +179,12 @@ def sample_until_sound(
     except KeyboardInterrupt:
         return note_interrupt(attempts.best())
     return attempts.best()
+
+
+def retry_allowance(runner: Runner) -> float:
+    """In processor cycles, as estimated from the program, so that a seed still fixes the result."""
+    by_size = _RETRY_CYCLES_A_SUBJECT * len(runner.planned.likelihood.cohort)
+    return max(_RETRY_CYCLES, by_size, _RETRY_GRADIENTS * runner.gradient_cycles)
 
 
 def _first_settings(runner: Runner) -> str:

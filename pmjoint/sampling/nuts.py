@@ -15,6 +15,7 @@ from pmjoint.errors import FitError, SpecError
 from pmjoint.sampling.space import Space
 
 _POLL = 0.2  # seconds
+_TETHER = 4.5  # SDs
 
 
 class Run(NamedTuple):
@@ -36,6 +37,12 @@ class _Guard:
     """Counts gradients, and keeps exceptions out of nutpie's threads, where they would panic."""
 
     space: Space
+    n_tethered: int
+    """The gradients at the start of each chain's warm-up for which it must stay near the mode.
+
+    nutpie's first steps can be wild. Far from their nodes the integrals are so wrong that the
+    density may seem higher than at the mode, and a chain that lands there never returns.
+    """
     error: Exception | None = None
 
     def __post_init__(self) -> None:
@@ -51,6 +58,8 @@ class _Guard:
 
         def log_density(z: np.ndarray) -> tuple[float, np.ndarray]:
             count[0] += 1
+            if count[0] <= self.n_tethered and np.abs(z[: self.space.n_whitened]).max() > _TETHER:
+                return -np.inf, np.ones(len(z))
             try:
                 return self.space.log_density(z)
             except Exception as error:
@@ -76,7 +85,8 @@ def failure(error: Exception) -> FitError:
 
 def run_nuts(space: Space, draws: int, most_gradients: float, **options: Any) -> Run:
     """Whether a run is out of time depends on its seed alone, since gradients are counted."""
-    guard, started = _Guard(space), time.perf_counter()
+    is_near_mode = space.can_whiten and space.given is None
+    guard, started = _Guard(space, options["tune"] if is_near_mode else 0), time.perf_counter()
     compiled = from_pyfunc(
         space.size,
         guard.density_for_a_chain,

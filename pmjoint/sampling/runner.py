@@ -10,7 +10,14 @@ import xarray as xr
 from pmjoint.build.model import Planned, program_inputs
 from pmjoint.errors import PmjointError
 from pmjoint.numerics import optimise
-from pmjoint.numerics.planning import Method, gradient_cycles, make_plan, method_of, quadrature_bias
+from pmjoint.numerics.planning import (
+    Method,
+    gradient_cycles,
+    make_plan,
+    method_of,
+    quadrature_bias,
+    raised,
+)
 from pmjoint.numerics.program import Program, work
 from pmjoint.numerics.translate import Plan
 from pmjoint.posterior.fit import Fit
@@ -87,9 +94,6 @@ class Runner:
         )  # fmt: skip
         if self.last is None:
             self._whiten()
-        # The user's own variables are not at their mode, so then the highest density is unknown.
-        if (self.planned.likelihood.units.sign < 0).any() and space.n_whitened == space.n_kept:
-            space.cap()
         run = run_nuts(
             space, most_gradients=most_cycles / self.gradient_cycles, chains=request.chains,
             cores=request.cores, progress_bar=request.progressbar,
@@ -172,6 +176,9 @@ class Runner:
         self.planned = self.planned._replace(plan=plan)
         self.space.data = self._data_with(self.planned.likelihood.program(plan))
         self._size_effects()
+
+    def raise_levels(self) -> None:
+        self.adopt(raised(self.planned.plan, self.planned.likelihood.design.n_effects, 2))
 
     def learn_from_last_run(self) -> None:
         assert self.last is not None

@@ -19,7 +19,6 @@ from pmjoint.sampling.starts import starting_point
 _MOST_WHITENED = 1_500
 _MOST_FLOWED = 150
 _LOOSE = 0.1  # the posterior SD of a log scale beyond which its skew may matter
-_HEADROOM = 30.0  # in log density
 _MOST_DRIFT = 10.0  # in log density: a bend that moves the mode's by more has gone wrong
 
 
@@ -64,7 +63,6 @@ class Space:
             self.start[self.n_whitened :] = self.given[self.n_whitened :]
         self.bend = self._find_bend(rates)
         self.flow: Flow | None = None
-        self._ceiling = np.inf
 
     @property
     def size(self) -> int:
@@ -190,21 +188,7 @@ class Space:
         return np.argsort(np.where(moves.any(axis=0), first, 0), kind="stable")
 
     def log_density(self, z: np.ndarray) -> tuple[float, np.ndarray]:
-        return (self.flow or self.fold).log_density(self._capped, z)
-
-    def _capped(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = self.evaluate(point)
-        effects = point[self.n_kept :]
-        if self._ceiling < np.inf and value + effects @ effects / 2 > self._ceiling:
-            return -np.inf, gradient
-        return value, gradient
-
-    def cap(self) -> None:
-        """Rule out points far higher than the modes. Under delayed entry the likelihood is divided by
-        an integral, and far from its nodes that comes out so small that a chain would stay there."""
-        effects = self._typical_rest()[self.n_kept - self.n_whitened :]
-        height = max(self.population_density()(mode.centre)[0] for mode in self.fold.modes)
-        self._ceiling = height + effects @ effects / 2 + _HEADROOM + 3 * np.sqrt(len(effects))
+        return (self.flow or self.fold).log_density(self.evaluate, z)
 
     def kept_point(self, z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return (self.flow or self.fold).unfold(self.evaluate, z, rng)[: self.n_kept]
