@@ -79,7 +79,7 @@ def test_survival_only_keeps_everything_but_the_markers():
 
 def test_a_spec_prints_its_parts_and_priors():
     spec = spec_of(baseline=pj.Weibull(priors={"rate": Prior("Gamma", alpha=2, beta=3)}))
-    for text in "Marker y", "age + dose", "Gamma(alpha=2, beta=3)", "Gamma(1.5, 0.5)", "LKJ(2)":
+    for text in "Marker y", "age + dose", "Gamma(alpha=2, beta=3)", "Gamma(1.5, 0.5", "LKJ(2)":
         assert text in str(spec)
     assert repr(pj.Area("y", 2, lag=1)) == "Area(marker='y', window=2, lag=1)"
 

@@ -92,7 +92,8 @@ class _Curves:
         self.kind, self.arm, end = kind, arm, kind.knots[-1]
         self.size = 2.0 if kind.family in ("binary", "rare", "ordinal") else 1.0
         self.size = 0.6 if kind.family in ("poisson", "overdispersed", "gamma") else self.size
-        # The effects multiply powers of the share of the visits' span that has passed.
+        # The effects multiply powers of the time since a typical entry, in units of ``window``.
+        self.centre, self.window = kind.last_entry / 2, min(end, FOLLOW_UP)
         sds = {"level": [1], "quadratic": [1, 1.6, 1.2], "broken": [1, 1.2, 1, 1]}
         sds = self.size * np.array(sds.get(kind.trajectory, [1, 1.2]))
         self.effects = rng.standard_normal((n, len(sds)))
@@ -119,9 +120,12 @@ class _Curves:
     def __call__(self, years: np.ndarray) -> np.ndarray:
         """``years`` is (subject, time), or one row for all."""
         share = years / self.end
-        terms = [share**0, share, share**2]
+        since = (years - self.centre) / self.window
+        terms = [since**0, since, since**2]
         if self.kind.trajectory == "broken":
-            terms[2:] = [np.maximum(share - knot, 0) for knot in (1 / 3, 2 / 3)]
+            terms[2:] = [
+                np.maximum(years - knot, 0) / self.window for knot in self.kind.knots[1:-1]
+            ]
         own = sum(b[:, None] * term for b, term in zip(self.effects.T, terms, strict=False))
         by_arm = self.arm[:, None] * (self.arm_effect + self.arm_slope * share)
         return self.level + self.size * self._mean(share) + by_arm + own
@@ -132,9 +136,9 @@ def _features(kind: Kind, curves: _Curves, grid: np.ndarray) -> dict[str, np.nda
     origin, unit = SCALES[kind.scale]
     if kind.association == "shared":
         # The effects as a fit reports them: coefficients of powers of the data set's own time.
-        share = np.polynomial.Polynomial([-origin, 1]) / (unit * curves.end)
+        since = np.polynomial.Polynomial([-kind.clock(curves.centre), 1]) / (unit * curves.window)
         q = curves.effects.shape[1]
-        powers = np.array([np.pad((share**p).coef, (0, q - p - 1)) for p in range(q)])
+        powers = np.array([np.pad((since**p).coef, (0, q - p - 1)) for p in range(q)])
         names = ["y: Intercept", "y: time", "y: time^2"]
         return {
             n: b[:, None] + 0 * grid

@@ -77,7 +77,7 @@ def make_plan(
             return plan._replace(mixtures=None, corrections=None), True
         some, own = likelihood.take(units), sited.take(units)
         if own.mixtures is None:
-            own, is_accurate = _levels(some, own, points, trial)
+            own, is_accurate = _levels(some, own, points, trial, strict)
         else:
             # Beside sampled subjects, one block of fine rules would cost more than all the rest.
             finest = _FINEST_MIXTURE - 2 * (len(units) < n and strict == 1)
@@ -116,12 +116,12 @@ def make_plan(
 
 def _thrifty(likelihood: Likelihood, plan: Plan, points: np.ndarray) -> Plan:
     """Coarser time grids, if a plan needs its finest lattices and they do not move the posterior."""
-    if plan.levels.max() < _DEAR_LATTICE:
+    if plan.levels.max() < _DEAR_LATTICE or likelihood.design.n_effects == 1:
         return plan
     integrated = np.flatnonzero(plan.levels != SAMPLED)
     some, rules = likelihood.take(integrated), plan.take(integrated)
     exact = some.values(rules, points) @ some.units.sign
-    for order in ORDERS[3:]:
+    for order in ORDERS[2:]:
         orders = tuple(min(order, own) for own in plan.orders)
         totals = some.values(rules._replace(orders=orders), points) @ some.units.sign
         if np.std(totals - exact) <= MAX_BIAS / 10:
@@ -147,7 +147,7 @@ def _around(centre: np.ndarray, root: np.ndarray) -> np.ndarray:
 
 
 def _levels(
-    likelihood: Likelihood, plan: Plan, points: np.ndarray, trial: Trial
+    likelihood: Likelihood, plan: Plan, points: np.ndarray, trial: Trial, strict: float
 ) -> tuple[Plan, bool]:
     """Each unit's own Gauss-Hermite rule, or lattices if those are safer or cheaper."""
     chosen, errors = likelihood.levels(plan, points, trial.tolerance)
@@ -155,13 +155,16 @@ def _levels(
     is_sound = errors.mean() <= trial.tolerance and is_safe(
         likelihood, chosen, finer, trial.far_points
     )
-    if is_sound and (likelihood.design.n_effects == 1 or np.median(chosen.levels) < _DEAR_LEVEL):
+    if is_sound and np.median(chosen.levels) < _DEAR_LEVEL:
         return chosen, True
     level, is_accurate = lattice_level(likelihood, plan, trial)
     costs = [work(likelihood.program(rules)) for rules in (chosen, plan.at(level))]
     if is_sound and not (is_accurate and costs[1] < costs[0]):
         return chosen, True
-    return plan.at(level), is_accurate
+    # A run that asked for stricter rules did not go as far as the next one will. In one dimension
+    # a spare level costs little.
+    q = likelihood.design.n_effects
+    return raised(plan.at(level), q, int(strict > 1 and q == 1)), is_accurate
 
 
 def _mixture_levels(

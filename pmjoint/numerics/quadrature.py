@@ -16,6 +16,7 @@ _SINGULAR_NODES = 3  # times as many in an interval that starts at a singularity
 _SINGULAR_POWER = 8
 _MOST_NODES = 2_200
 # The spacing and radius of each, in SDs. A steep integrand needs the first, and a skewed one the second.
+_LINES = ((1.2, 5.0), (0.7, 5.5), (0.4, 6.0), (0.26, 6.0), (0.18, 6.5), (0.14, 9.0), (0.1, 13.0))
 _LATTICES = (
     (1.45, 4.4),
     (1.2, 5.0),
@@ -140,7 +141,7 @@ def _sizes(q: int) -> tuple[int, ...]:
     if q > 3:
         small = max(32, 2 ** (3 * q - 1).bit_length())
         return 2 * q, small, 4 * small, 16 * small, max(2_048, 32 * small)
-    return tuple(n for n in (3, 5, 7, 9, 13, 17, 23, 31, 43, 61, 89, 127) if n**q <= _MOST_NODES)
+    return tuple(n for n in (3, 5, 7, 9, 13, 17, 23, 31, 43) if n**q <= _MOST_NODES)
 
 
 def n_rules(q: int) -> int:
@@ -191,8 +192,7 @@ def staggered_rule(q: int, level: int, turn: int) -> np.ndarray:
     """
     if q > 3:
         return mirrored_rule(q, _sizes(q)[1] * 2**level, turn)
-    spacing, radius = _LATTICES[level]
-    spacing /= 1 + level / 2 * (q == 1)  # in one dimension nodes are cheap
+    spacing, radius = (_LINES if q == 1 else _LATTICES)[level]
     reach = int(radius / spacing) + 1
     cells = np.indices((2 * reach + 1,) * q).reshape(q, -1).T - reach
     # Each two turns mirror each other, and the pairs spread evenly over a cell.

@@ -17,7 +17,7 @@ from pmjoint.sampling.runner import Request, Runner
 _MOST_REPLANS = 2
 _MOST_DRAWS = 4_000  # in a chain, unless the user asks for more
 _LOST_RHAT = 1.5
-_DEAREST_SWITCH = 25.0  # times the cost of a gradient
+_DEAREST_SWITCH, _DEAREST_REPLAN = 25.0, 8.0  # times the cost of a gradient
 _MANY_EVENTS = 1_000
 # All later runs together may take about a minute on two cores, and longer if the cohort is large
 # or each gradient slow.
@@ -114,10 +114,14 @@ class _Attempts:
             if self.runs == 1:
                 self._change_steps(faults)
             self.replans += 1
-            if faults.is_lost:
-                runner.raise_levels()
-            else:
-                runner.adopt(runner.plan_for(fit, runner.method, 5.0**self.replans))
+            plan = (
+                runner.plan_for(fit, runner.method, 5.0**self.replans)
+                if not faults.is_lost
+                else None
+            )
+            if plan is None or runner.cost_ratio(plan) > _DEAREST_REPLAN:
+                plan = runner.finer_plan()
+            runner.adopt(plan)
             return True
         # Sampled effects are what usually slows chains. Integrated ones are given up last.
         if runner.method == "sampled":

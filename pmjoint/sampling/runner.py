@@ -177,8 +177,8 @@ class Runner:
         self.space.data = self._data_with(self.planned.likelihood.program(plan))
         self._size_effects()
 
-    def raise_levels(self) -> None:
-        self.adopt(raised(self.planned.plan, self.planned.likelihood.design.n_effects, 2))
+    def finer_plan(self) -> Plan:
+        return raised(self.planned.plan, self.planned.likelihood.design.n_effects, 2)
 
     def learn_from_last_run(self) -> None:
         assert self.last is not None

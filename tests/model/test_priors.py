@@ -123,10 +123,10 @@ def test_weibull_and_gompertz_priors_in_each_stratum():
 def test_the_default_weibull_prior():
     def density(named):
         rate, shape = named["event_baseline"]
-        level = np.log(rate) + (shape - 1) * np.log(EXITS).mean()
-        return stats.norm(CRUDE, 5).logpdf(level) - np.log(rate), stats.gamma(1.5, 0, 2).logpdf(
-            shape
-        )
+        level = np.log(rate * shape) + (shape - 1) * np.log(EXITS).mean()
+        scale = 2 / min(1, np.log(EXITS).std(), np.log(FOLLOW_UP).std())
+        level_density = stats.norm(CRUDE, 5).logpdf(level) - np.log(rate)
+        return level_density, stats.gamma(1.5, 0, scale).logpdf(shape)
 
     check(graph_of(pj.Weibull()), density)
 
@@ -176,8 +176,8 @@ def test_default_priors_of_a_marker_and_its_hazard():
     )
     spread, t = VISITS["y"].std(ddof=0), seen.std()
     units = spread * np.array([np.sqrt((seen**2).mean()) / t, 1 / t])
-    exits = np.quantile(SUBJECTS["exit"], np.linspace(0.02, 0.98, 49))
-    value_size = max(units[0], units[1] * np.sqrt((exits**2).mean()))
+    # These two follow the subjects at risk, and have tests of their own.
+    age, value = (free.prior.parameters["sigma"] for free in graph.setup.blocks["event_coef"].free)
 
     def density(v):
         return np.hstack([
@@ -186,8 +186,8 @@ def test_default_priors_of_a_marker_and_its_hazard():
             stats.halfnorm(0, 2.5 * spread).logpdf(v["y_sigma"]),
             stats.halfnorm(0, 2.5 * units).logpdf(v["effect_sd"]),
             stats.beta(2, 2, -1, 2).logpdf(v["effect_corr"][1, 0]),
-            stats.norm(0, 2.5 / SUBJECTS["age"].std(ddof=0)).logpdf(v["event_coef"]),
-            stats.norm(0, 2.5 / value_size).logpdf(v["event_association"]),
+            stats.norm(0, age).logpdf(v["event_coef"]),
+            stats.norm(0, value).logpdf(v["event_association"]),
             stats.lognorm(5, 0, np.exp(CRUDE)).logpdf(v["event_baseline"]),
         ])  # fmt: skip
 

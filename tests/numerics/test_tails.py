@@ -13,7 +13,7 @@ from scipy.special import logsumexp, ndtri, softmax
 import pmjoint as pj
 from pmjoint.design.variables import move_baselines
 from pmjoint.numerics.likelihood import Likelihood, gradient
-from pmjoint.numerics.planning import MAX_BIAS, make_plan, quadrature_bias, refine_plan
+from pmjoint.numerics.planning import MAX_BIAS, make_plan, quadrature_bias
 from pmjoint.numerics.translate import SAMPLED
 from pmjoint.numerics.units import likelihood_units
 from pmjoint.posterior.fit import Fit
@@ -205,8 +205,6 @@ def test_auto_integrates_the_subjects_with_far_modes_and_has_an_exact_gradient(n
     plan = make_plan(likelihood, fit.centre, fit.spread(12), "auto")
     sampled = plan.levels == SAMPLED
     assert not sampled[[0, 1]].any() and sampled[5]
-    refined = refine_plan(likelihood, plan, fit.centre, fit.spread(12), 10)
-    np.testing.assert_array_equal(refined.levels == SAMPLED, sampled)
 
     program, point = likelihood.program(plan), fit.parameters[0, 3]
     rng = np.random.default_rng(0)

@@ -17,6 +17,7 @@ import pmjoint as pj
 from pmjoint.build.graph import without_kernels
 from pmjoint.build.pool import PYTHON
 from pmjoint.numerics import planning
+from pmjoint.numerics.translate import BARE
 from pmjoint.sampling import memory
 from pmjoint.sampling.density import compile_density
 from pmjoint.sampling.space import Space
@@ -66,13 +67,11 @@ def test_sampled_and_integrated_effects_give_one_posterior(case):
 
 
 def test_nodes_that_are_too_coarse_are_noticed_and_replaced(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            planning.Likelihood,
-            "levels",
-            lambda self, plan, *_: (self.plan(plan.orders, -1, plan.sites), np.zeros(1)),
-        )
-        model = pj.build_model(*one_visit_strong_association(), "integrated")
+    def coarse(*arguments):
+        return planning.make_plan(*arguments).at(BARE)
+
+    monkeypatch.setattr("pmjoint.build.model.make_plan", coarse)
+    model = pj.build_model(*one_visit_strong_association(), "integrated")
     attrs = pj.sample(model, **QUIET).posterior.attrs
     assert attrs["runs"] > 1 and attrs["quadrature_bias"] <= planning.MAX_BIAS
 
@@ -172,7 +171,7 @@ def test_a_users_own_term_is_fitted_scored_and_refused_in_prediction():
 
 def test_a_model_whose_named_parameters_were_cut_loose_is_refused(pbc):
     model = pm.do(pj.build_model(SHARED, pbc), {"death_coef": np.zeros(2)})
-    with pytest.raises(pj.FitError, match="death_coef"):
+    with pytest.raises(pj.FitError, match=r"pm\.do"):
         pj.sample(model, **QUIET)
 
 
