@@ -34,6 +34,13 @@ FAMILIES = {
     "overdispersed": pj.NegativeBinomial(), "gamma": pj.Gamma(), "beta": pj.Beta(),
     "ordinal": pj.Ordinal(),
 }  # fmt: skip
+ON_PBC = {
+    "Intercept()": pj.Intercept(), "Linear()": pj.Linear(), "Polynomial(2)": pj.Polynomial(2),
+    "Polynomial(3, random=1)": pj.Polynomial(3, random=1), "Polynomial(3)": pj.Polynomial(3),
+    "Polynomial(5, random=1)": pj.Polynomial(5, random=1), "Spline(3)": pj.Spline(3),
+    "Spline(6, random=1)": pj.Spline(6, random=1), "PenalizedSpline(8)": pj.PenalizedSpline(8),
+    "PenalizedSpline(4, 2, population=True)": pj.PenalizedSpline(4, 2, population=True),
+}  # fmt: skip
 
 
 def spec_and_data(cohort: cohorts.Cohort) -> tuple[pj.JointSpec, pj.JointData]:
@@ -143,7 +150,28 @@ def _row(fits: pd.DataFrame, estimates: pd.DataFrame) -> dict:
     }
 
 
+def pbc_shift(trajectory: str) -> list[float]:
+    """The association's mean and SD under the default priors and the wide ones, and the shift."""
+    visits, subjects = pj.datasets.pbc()
+    subjects["ended"] = subjects["status"] != "alive"
+    data = pj.JointData(visits, subjects, id="id", time="year", event_time="years", event="ended")
+    hazard = pj.Hazard("event", pj.Weibull(), "age", pj.Value("log_bili"))
+    spec = pj.JointSpec([pj.Marker("log_bili", ON_PBC[trajectory])], [hazard])
+    found = []
+    for build in pj.build_model, wide_model:
+        fit = sample_quietly(1, build(spec, data), {"log_likelihood": False, "cores": 1})
+        draws = fit.posterior["event_association"]
+        found += [float(draws.mean()), float(draws.std())]
+    return [*found, abs(found[0] - found[2]) / found[3]]
+
+
 def run(settings: Settings) -> None:
+    if not settings.cases:
+        jobs = {name: (name,) for name in ON_PBC}
+        with closing(Store(settings.folder / "defaults-pbc.db")) as store:
+            shifts = run_all(pbc_shift, jobs, settings.executor, False, store).finished
+        columns = ["Default", "SD", "Wide", "SD", "Shift"]
+        show("PBC", pd.DataFrame(shifts, columns).T.rename_axis("Trajectory"))
     numbers = list(map(int, settings.cases)) or range(settings.replicates)
     jobs = {
         (priors, number): (number, priors) for number in numbers for priors in ("default", "wide")

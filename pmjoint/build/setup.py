@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pmjoint.build.identification import refuse_noiseless, refuse_unidentified
+from pmjoint.build.identification import refuse_noiseless, warn_of_confounded_errors
 from pmjoint.data import JointData
 from pmjoint.design.baseline_priors import baseline_block
 from pmjoint.design.cohort import Cohort
@@ -49,6 +49,7 @@ def prepare(spec: JointSpec, data: JointData) -> Setup:
     """The associations' priors need the subjects' curves, so the pilot runs on guessed ones."""
     design, cohort = learn(spec, data)
     structure = effect_structure(design, cohort)
+    warn_of_confounded_errors(design, cohort, structure)
     guessed = spreads_in_population(design, cohort, structure.guess)
     setup = piloted(design, cohort, _blocks(design, cohort, guessed), structure)
     refuse_noiseless(design, setup.pilot.parameters)
@@ -56,7 +57,6 @@ def prepare(spec: JointSpec, data: JointData) -> Setup:
     blocks = setup.blocks | _hazard_blocks(design, cohort, found)
     if any(_was_held_back(setup, block) for block in blocks.values()):
         setup = piloted(design, cohort, blocks, structure, setup.pilot)
-    refuse_unidentified(design, cohort, setup.pilot)
     return replace(setup, blocks=blocks)
 
 

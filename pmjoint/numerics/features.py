@@ -22,7 +22,7 @@ Spreads = list[np.ndarray]
 _MOST_SUBJECTS = 2_000
 
 
-def even_sample(cohort: Cohort) -> Cohort:
+def _even_sample(cohort: Cohort) -> Cohort:
     """Enough subjects for a rough figure, evenly spaced in the order of their exits."""
     ranks = np.linspace(0, len(cohort) - 1, min(len(cohort), _MOST_SUBJECTS)).round().astype(int)
     return cohort.take(np.sort(np.argsort(cohort.exit, kind="stable")[ranks]))
@@ -63,7 +63,7 @@ def spreads_at_risk(
     """
     if not any(map(len, rough)):
         return rough
-    some = even_sample(cohort)
+    some = _even_sample(cohort)
     likelihood = Likelihood(design, some, from_entry(design, some))
     program = likelihood.program(likelihood.sited(orders, parameters, SAMPLED))
     means, roots = whitening(likelihood, program, parameters)

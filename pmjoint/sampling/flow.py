@@ -48,7 +48,7 @@ class Flow(NamedTuple):
         point[self.order] = self.mean + self.sd * x
         value, gradient = evaluate(point)
         gradient[:size] = _backward(z[:size].copy(), x, gradient[self.order] * self.sd, *self[3:])
-        return value + log_jacobian, gradient
+        return value + log_jacobian + float(np.log(self.sd).sum()), gradient
 
     def unfold(self, evaluate: Density, z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         point = z.copy()

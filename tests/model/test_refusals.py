@@ -1,4 +1,4 @@
-"""Models that would give a wrong answer, or none, are refused before any sampling."""
+"""Models that would give a wrong answer, or none, are refused or reported before any sampling."""
 
 import numpy as np
 import pymc as pm
@@ -8,19 +8,33 @@ import pytest
 import pmjoint as pj
 from pmjoint.build.factor import to_lower
 from pmjoint.build.pool import PYTHON
+from pmjoint.build.setup import prepare
 from tests.cases import SHARED
 from tests.graphs import differences
 from tests.model.test_default_priors import data_of, spec_of, tables
 
 
-def test_one_visit_each_cannot_tell_a_level_from_error():
-    visits, subjects = tables()
-    data = data_of(visits[visits["t"] == 0], subjects)
-    spec = spec_of(pj.Intercept()).with_hazard("event", association=())
-    with pytest.raises(pj.DataError, match=r"cannot determine y_sigma.*too few visits"):
-        pj.build_model(spec, data)
+@pytest.mark.parametrize(
+    ("trajectory", "last_visit"), [(pj.Intercept(), 0), (pj.Linear(), 1), (pj.Polynomial(2), 2)]
+)
+def test_as_many_effects_as_visits_cannot_be_told_from_error(trajectory, last_visit):
+    visits, subjects = tables(slope_sd=0.2)
+    data, spec = data_of(visits[visits["t"] <= last_visit], subjects), spec_of(trajectory)
+    with pytest.warns(pj.DataWarning, match=r"cannot tell the random effects of 'y'.*random="):
+        prepare(spec, data)
+    # Any warning would be an error here.
     known = {"sigma": pj.Prior("LogNormal", mu=np.log(0.4), sigma=0.05)}
-    assert "y_sigma" in pj.build_model(spec.with_marker("y", priors=known), data).named_vars
+    prepare(spec.with_marker("y", priors=known), data)
+    prepare(spec, data_of(visits[visits["t"] <= last_visit + 1], subjects))
+
+
+def test_two_visits_at_varied_times_can():
+    visits, subjects = tables(slope_sd=0.2)
+    two = visits.sample(frac=1, random_state=0).groupby("id").head(2)
+    setup = prepare(spec_of(pj.Linear()), data_of(two, subjects))
+    assert np.exp(setup.pilot.parameters[setup.design.slices["y_sigma"]]) == pytest.approx(
+        0.4, abs=0.08
+    )
 
 
 @pytest.mark.parametrize("trajectory", [pj.Intercept(), pj.Linear()], ids=repr)

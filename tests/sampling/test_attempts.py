@@ -127,15 +127,15 @@ def diagnosed(spec, own=None, change=lambda vectors: None):
     vectors = np.random.default_rng(0).normal(0, 0.1, (4, 500, size))
     change(vectors)
     fit = fit_of(model, vectors)
-    for name, (dims, values) in (own or {}).items():
-        fit["posterior"][name] = (("chain", "draw", *dims), values)
+    added = {name: (("chain", "draw", *dims), v) for name, (dims, v) in (own or {}).items()}
+    fit["posterior"] = fit["posterior"].to_dataset().assign(added)
     checks.diagnose(fit, list(own or ()), False)
     return fit.posterior.attrs["problems"]
 
 
 @pytest.mark.parametrize(("name", "dims"), [("centre_raw", ()), ("frailty", ("subject",))])
 def test_every_variable_of_the_users_is_checked(name, dims):
-    values = np.random.default_rng(0).standard_normal((4, 500, 20)[: 2 + len(dims)])
+    values = np.random.default_rng(0).standard_normal((4, 500, 312)[: 2 + len(dims)])
     assert not diagnosed(RATE, {name: (dims, values)})
     values[0, :, ...] += 3
     assert f"disagree about {name}" in diagnosed(RATE, {name: (dims, values)})

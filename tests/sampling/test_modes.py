@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import optimize, special, stats
+from scipy import special, stats
 
 import pmjoint as pj
 from pmjoint.sampling.flow import fit_flow
@@ -84,24 +84,33 @@ def swappable(n_known):
 
 
 def exact_draws(table):
-    """Weighted draws of (rate a, coef a, rate b, coef b), by importance sampling around both modes."""
+    """Draws of (rate a, coef a, rate b, coef b) by Metropolis, with moves that swap the causes."""
     z, status = table["z"].to_numpy() - table["z"].mean(), table["status"].to_numpy()
     may_be = np.array([np.isin(status, [cause, "unknown"]) for cause in "ab"])
 
     def log_density(p):
-        rates = np.exp(p[..., [0, 2], None] + p[..., [1, 3], None] * z)
-        events = np.log((rates * may_be).sum(axis=-2)[..., status != "none"]).sum(axis=-1)
-        prior = stats.norm.logpdf(p, [-2, 0, -2, 0], [3, 2, 3, 2]).sum(axis=-1)
-        return events - rates.sum(axis=-2) @ table["exit"].to_numpy() + prior
+        rates = np.exp(p[:, [0, 2], None] + p[:, [1, 3], None] * z)
+        events = np.log((rates * may_be).sum(axis=1)[:, status != "none"]).sum(axis=1)
+        prior = -(((p - [-2, 0, -2, 0]) / [3, 2, 3, 2]) ** 2).sum(axis=1) / 2
+        return events - rates.sum(axis=1) @ table["exit"].to_numpy() + prior
 
-    starts = [-2.3, 0.9, -2.3, -0.5], [-2.3, -0.5, -2.3, 0.9]
-    modes = [optimize.minimize(lambda p: -log_density(p), start) for start in starts]
-    humps = [stats.multivariate_t(m.x, 2 * m.hess_inv, 3, seed=j) for j, m in enumerate(modes)]
-    draws = np.vstack([hump.rvs(15_000) for hump in humps])
-    with np.errstate(all="ignore"):
-        logs = np.concatenate([log_density(part) for part in np.split(draws, 30)])
-    logs = np.nan_to_num(logs, nan=-np.inf) - np.logaddexp(*(hump.logpdf(draws) for hump in humps))
-    return draws, special.softmax(logs)
+    rng = np.random.default_rng(0)
+    points = np.tile([-2.3, 0.9, -2.3, -0.5], (100, 1))
+    heights, draws = log_density(points), []
+    for step in range(3_000):
+        # The total rate is known far better than its parts.
+        moves = rng.standard_normal((100, 4)) * 0.06 + np.outer(
+            rng.normal(0, 0.15, 100), [1, -0.5, -1, -0.5]
+        )
+        trials = points[:, [2, 3, 0, 1]] if step % 10 == 0 else points + moves
+        found = log_density(trials)
+        accepted = found - heights > -rng.exponential(size=100)
+        points, heights = (
+            np.where(accepted[:, None], trials, points),
+            np.where(accepted, found, heights),
+        )
+        draws.append(points)
+    return np.vstack(draws[500:])
 
 
 def test_swapped_causes_get_their_right_weights():
@@ -113,12 +122,12 @@ def test_swapped_causes_get_their_right_weights():
     fit = pj.sample(
         pj.build_model(spec, data), random_seed=1, progressbar=False, log_likelihood=False
     )
-    draws, weights = exact_draws(table)
-    exact = weights @ (draws[:, 1] > draws[:, 3])
-    assert 0.05 < exact < 0.95 and 1 / (weights @ weights) > 1_500
+    draws = exact_draws(table)
+    exact = (draws[:, 1] > draws[:, 3]).mean()
+    assert 0.05 < exact < 0.95
     assert fit.posterior.attrs["modes"] == 2
     assert pj.contrast(fit, "a", "b")["p_positive"].item() == pytest.approx(exact, abs=0.04)
-    sd = np.sqrt(np.cov(draws[:, 1], aweights=weights))
+    sd = draws[:, 1].std()
     assert float(fit.posterior["a_coef"].std()) == pytest.approx(sd, rel=0.1)
 
 
