@@ -60,7 +60,7 @@ def log_likelihood(program: pg.Program, parameters: Any, effects: Any, offsets: 
     n_shared, q, n_state = (
         int(program.integers[i]) for i in (pg.N_SHARED, pg.N_EFFECTS, pg.N_STATE)
     )
-    steps, terms = pg.table(program, pg.STEPS, 4), pg.table(program, pg.TERMS, pg.EVENT + 1)
+    steps, terms = pg.table(program, pg.STEPS, 4), pg.table(program, pg.TERMS, pg.FOLLOWS + 1)
     blocks, pairs = pg.table(program, pg.BLOCKS, pg.SIZE + 1), pg.table(program, pg.PAIRS, 3)
     columns, effect_of = (pg.table(program, which, 1)[:, 0] for which in (pg.COLUMNS, pg.EFFECT_OF))
     units = pg.table(program, pg.UNITS, WIDTH)

@@ -219,6 +219,12 @@ class HazardDesign:
         """Whether the associations are constant in time, so that H factorises."""
         return all((piece.values == piece.values[0]).all() for piece in self._probed)
 
+    @cached_property
+    def changing_columns(self) -> np.ndarray:
+        """The state columns whose weight in the log hazard changes with time."""
+        changing = [p.column for p in self._probed if (p.values != p.values[0]).any()]
+        return np.setdiff1d(np.array(changing, int), NO_COLUMN)
+
     @property
     def is_stepped(self) -> bool:
         """Whether the hazard is flat between its breaks, so that one node integrates it exactly."""

@@ -36,7 +36,7 @@ def unpack(reals: Array, integers: Array) -> Tables:
     split = np.int64(integers[pg.N_POOL]) * WIDTH
     return Tables(
         _table(integers, pg.STEPS).reshape((-1, pg.FUNCTION + 1)),
-        _table(integers, pg.TERMS).reshape((-1, pg.EVENT + 1)),
+        _table(integers, pg.TERMS).reshape((-1, pg.FOLLOWS + 1)),
         _table(integers, pg.BLOCKS).reshape((-1, pg.SIZE + 1)),
         _table(integers, pg.PAIRS).reshape((-1, 3)),
         _table(integers, pg.COLUMNS),

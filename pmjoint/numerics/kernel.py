@@ -74,6 +74,16 @@ def _multiply_student(
 
 
 @helper
+def _run_end(tables: bk.Tables, block: int, t: int) -> int:
+    """One past the last term that follows term ``t``. Without nodes there is no pass to share."""
+    end = t + 1
+    if tables.blocks[block + 1, pg.N_NODES]:
+        while end < tables.blocks[block + 1, pg.TERM_END] and tables.terms[end, pg.FOLLOWS]:
+            end += 1
+    return end
+
+
+@helper
 def _sum_terms(
     tables: bk.Tables,
     block: int,
@@ -88,13 +98,17 @@ def _sum_terms(
 
     The thirds of ``kept`` are a term's derivatives in its predictor, and a measurement's in a and b.
     With no gradient to follow, ``third`` is 0 and every term overwrites the first row.
+
+    Each hazard in a run is a factor of its own, in the second third, times one function of the node.
     """
     terms, columns, nodes = tables.terms, tables.columns, tables.nodes
     start, first = tables.blocks[block, pg.TERM_END], tables.blocks[block + 1, pg.FIRST_NODE]
     count: Any = np.int64(tables.blocks[block + 1, pg.N_NODES])
     q = nodes.shape[1] - 1 if count else 0
     own = tables.blocks[block + 1, pg.OWN_NODES] > 0
-    for t in range(start, tables.blocks[block + 1, pg.TERM_END]):
+    for t in range(np.int64(start), np.int64(tables.blocks[block + 1, pg.TERM_END])):
+        if count and terms[t, pg.FOLLOWS]:
+            continue
         centre = bk.predictor(terms, t, columns, slot, vector[_STATE])
         row = np.int64(t - start) if third else np.int64(0)
         for r in range(q):
@@ -107,6 +121,16 @@ def _sum_terms(
         if terms[t, pg.KIND] == pg.STUDENT and count and not third:
             _multiply_student(tables, block, np.int64(t), slot, centre, vector[_LOADING], node)
             continue
+        weight, after = slot[terms[t, pg.TOTAL]], slot[terms[t, pg.AFTER]]
+        event, end = slot[terms[t, pg.EVENT]], _run_end(tables, block, t)
+        if end > t + 1:
+            weight = after = event = centre = lanes(0.0)
+            for u in range(t, end):
+                factor = exp(bk.predictor(terms, u, columns, slot, vector[_STATE]))
+                kept[third + u - start if third else np.int64(0), 0] = factor
+                weight += slot[terms[u, pg.TOTAL]] * factor
+                after += slot[terms[u, pg.AFTER]] * factor
+                event += slot[terms[u, pg.EVENT]] * factor
         for n in range(max(count, 1)):
             eta = centre
             for r in range(q):
@@ -114,11 +138,11 @@ def _sum_terms(
             if terms[t, pg.KIND] == pg.HAZARD:
                 hazard = exp(eta)
                 kept[row, n] = hazard
-                node[_DENSITY, n] -= slot[terms[t, pg.TOTAL]] * hazard
-                if terms[t, pg.AFTER]:
-                    node[_AFTER, n] += slot[terms[t, pg.AFTER]] * hazard
-                if terms[t, pg.EVENT]:
-                    node[_EVENT, n] += slot[terms[t, pg.EVENT]] * hazard
+                node[_DENSITY, n] -= weight * hazard
+                if terms[t, pg.AFTER] or end > t + 1:
+                    node[_AFTER, n] += after * hazard
+                if terms[t, pg.EVENT] or end > t + 1:
+                    node[_EVENT, n] += event * hazard
             elif terms[t, pg.KIND] > pg.SITE:
                 a, b = slot[terms[t, pg.TOTAL]], slot[terms[t, pg.AFTER]]
                 value, slope, d_a, d_b, _ = term_function(terms[t, pg.KIND], eta, a, b)
@@ -149,48 +173,59 @@ def _reverse_terms(
     count: Any = np.int64(tables.blocks[block + 1, pg.N_NODES])
     q = nodes.shape[1] - 1 if count else 0
     own = tables.blocks[block + 1, pg.OWN_NODES] > 0
-    for t in range(start, tables.blocks[block + 1, pg.TERM_END]):
-        hazard = terms[t, pg.KIND] == pg.HAZARD
+    third = len(kept) // 3
+    for t in range(np.int64(start), np.int64(tables.blocks[block + 1, pg.TERM_END])):
+        if count and terms[t, pg.FOLLOWS]:
+            continue
+        hazard, end = terms[t, pg.KIND] == pg.HAZARD, _run_end(tables, block, t)
         if terms[t, pg.KIND] > pg.SITE:
-            third, d_a, d_b = len(kept) // 3, lanes(0.0), lanes(0.0)
+            d_a, d_b = lanes(0.0), lanes(0.0)
             for n in range(max(count, 1)):
                 d_a += node[_DENSITY, n] * kept[third + t - start, n]
                 d_b += node[_DENSITY, n] * kept[2 * third + t - start, n]
             adjoint[terms[t, pg.TOTAL]] += d_a
             adjoint[terms[t, pg.AFTER]] += d_b
-        scale = -slot[terms[t, pg.TOTAL]] if hazard else lanes(1.0)
-        mean = lanes(0.0)
+        scale, event = lanes(0.0 if hazard else 1.0), lanes(0.0)
+        for u in range(t, end if hazard else t):
+            factor = kept[third + u - start, 0] if end > t + 1 else lanes(1.0)
+            scale -= slot[terms[u, pg.TOTAL]] * factor
+            event += slot[terms[u, pg.EVENT]] * factor
+        mean, at_exit = lanes(0.0), lanes(0.0)
         for n in range(max(count, 1)):
             part = kept[t - start, n] * node[_DENSITY, n]
             mean += part
             node[_PULL, n] = scale * part
-        d_eta = scale * mean
-        if hazard:
-            adjoint[terms[t, pg.TOTAL]] -= mean
-            if terms[t, pg.EVENT]:
-                mean = lanes(0.0)
-                for n in range(max(count, 1)):
-                    part = kept[t - start, n] * node[_SHARE, n]
-                    mean += part
-                    node[_PULL, n] += slot[terms[t, pg.EVENT]] * part
-                adjoint[terms[t, pg.EVENT]] += mean
-                d_eta += slot[terms[t, pg.EVENT]] * mean
+        if hazard and (terms[t, pg.EVENT] or end > t + 1):
+            for n in range(max(count, 1)):
+                part = kept[t - start, n] * node[_SHARE, n]
+                at_exit += part
+                node[_PULL, n] += event * part
         for r in range(q):
             moment = lanes(0.0)
             for n in range(count):
                 moment += node[_PULL, n] * _node_entry(tables, own, first, n, r)
             vector[_LOADING, r] = moment
-        adjoint[terms[t, pg.BASE]] += d_eta
-        adjoint[terms[t, pg.OFFSET]] += d_eta
-        for c in range(terms[t, pg.N_COLUMNS]):
-            column = columns[terms[t, pg.FIRST_COLUMN] + c]
-            effect, loading = tables.effect_of[column], slot[terms[t, pg.LOADINGS] + c]
-            vector[_D_STATE, column] += d_eta * loading
-            change = d_eta * vector[_STATE, column]
-            for r in range(effect, q):
-                change += vector[_LOADING, r] * matrix[_ROOT, effect, r]
-                matrix[_D_ROOT, effect, r] += vector[_LOADING, r] * loading
-            adjoint[terms[t, pg.LOADINGS] + c] += change
+        for u in range(t, end):
+            d_eta = mean
+            if hazard:
+                factor = kept[third + u - start, 0] if end > t + 1 else lanes(1.0)
+                adjoint[terms[u, pg.TOTAL]] -= factor * mean
+                adjoint[terms[u, pg.EVENT]] += factor * at_exit
+                d_eta = factor * (
+                    slot[terms[u, pg.EVENT]] * at_exit - slot[terms[u, pg.TOTAL]] * mean
+                )
+            adjoint[terms[u, pg.BASE]] += d_eta
+            adjoint[terms[u, pg.OFFSET]] += d_eta
+            for c in range(terms[u, pg.N_COLUMNS]):
+                column = columns[terms[u, pg.FIRST_COLUMN] + c]
+                effect, loading = tables.effect_of[column], slot[terms[u, pg.LOADINGS] + c]
+                vector[_D_STATE, column] += d_eta * loading
+                change = d_eta * vector[_STATE, column]
+                # The first term's loadings stand for the whole run's at the nodes.
+                for r in range(effect, q if u == t else 0):
+                    change += vector[_LOADING, r] * matrix[_ROOT, effect, r]
+                    matrix[_D_ROOT, effect, r] += vector[_LOADING, r] * loading
+                adjoint[terms[u, pg.LOADINGS] + c] += change
 
 
 @helper

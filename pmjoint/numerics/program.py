@@ -31,7 +31,7 @@ N_SHARED, N_SLOTS, N_EFFECTS, N_STATE, MAX_TERMS, MAX_NODES, MAX_STEPS, N_POOL, 
 STEPS, TERMS, BLOCKS, PAIRS, COLUMNS, UNITS, EFFECT_OF = range(7)
 # Columns of the tables.
 TARGET, SOURCE, DATA, FUNCTION = range(4)
-KIND, BASE, OFFSET, LOADINGS, FIRST_COLUMN, N_COLUMNS, TOTAL, AFTER, EVENT = range(9)
+KIND, BASE, OFFSET, LOADINGS, FIRST_COLUMN, N_COLUMNS, TOTAL, AFTER, EVENT, FOLLOWS = range(10)
 STEP_END, TERM_END, SLOT_END, N_PAIRS, FIRST_NODE, N_NODES, OWN_NODES, SIZE = range(8)
 # The functions of steps, and the kinds of term.
 IDENTITY, EXP, LOG, LOG_GAMMA, X_LOG_X = range(5)
@@ -163,6 +163,7 @@ class ProgramWriter:
         total: ArrayLike = ZERO,
         after: ArrayLike = ZERO,
         event: ArrayLike = ZERO,
+        parallel: bool = False,
     ) -> None:
         """Add terms in ``eta = base + offset + loadings @ state[columns[:used]]``.
 
@@ -170,11 +171,14 @@ class ProgramWriter:
         ``after * exp(eta)`` is scored, and ``event * exp(eta)`` to the hazard at exit. A site term
         adds ``eta * (eta / 2 - total)`` to the log density. A measurement's term adds
         ``event * term_function(kind, eta, total, after)``.
+
+        ``parallel`` says that all terms with this ``offset`` read the effects in the same way. Each
+        then *follows* the first, and they share one pass over the nodes.
         """
         first, columns = len(self._columns), list(np.atleast_1d(columns))
         self._columns += columns
         used = len(columns) if used is None else used
-        fields = (block, kind, base, offset, loadings, first, used, total, after, event)
+        fields = (block, kind, base, offset, loadings, first, used, total, after, event, parallel)
         self._terms.append(np.column_stack(np.broadcast_arrays(*fields)))
 
     def own_nodes(self, blocks: np.ndarray, counts: np.ndarray, nodes: np.ndarray) -> None:
@@ -198,6 +202,8 @@ class ProgramWriter:
         steps, terms = np.concatenate(self._steps), np.concatenate(self._terms)
         order = np.argsort(steps[:, 0], kind="stable")
         steps, terms = steps[order], terms[np.argsort(terms[:, 0], kind="stable")]
+        is_like_last = (np.diff(terms[:, [0, 1 + OFFSET]], axis=0) == 0).all(axis=1)
+        terms[:, 1 + FOLLOWS] &= np.r_[False, is_like_last][: len(terms)]
         steps[:, 1 + DATA], pool = _distinct_rows(np.concatenate(self._data), order)
 
         counts = np.array([len(rule) for rule in rules])
@@ -251,7 +257,8 @@ def table(program: Program, which: int, width: int) -> np.ndarray:
 def work(program: Program) -> float:
     """Roughly the processor cycles that one gradient takes, to choose between methods."""
     blocks, q = table(program, BLOCKS, SIZE + 1), int(program.integers[N_EFFECTS])
-    by_kind = np.array([1, 0.5, 2, 3, 12, 2, 20])[table(program, TERMS, EVENT + 1)[:, KIND]]
+    rows = table(program, TERMS, FOLLOWS + 1)
+    by_kind = np.array([1, 0.5, 2, 3, 12, 2, 20])[rows[:, KIND]] * (1 - rows[:, FOLLOWS])
     terms = np.diff(np.r_[0, np.cumsum(by_kind)][blocks[:, TERM_END]])
     per_block = (
         20 * np.diff(blocks[:, STEP_END]) + 40 * q**3 + 50 * q * np.diff(blocks[:, TERM_END])

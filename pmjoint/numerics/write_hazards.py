@@ -31,6 +31,7 @@ class HazardWriter:
         self.association = pg.PARAMETERS + design.piece_parameters(hazard)
         self.stratum = hazard.stratum(cohort)[units.subject]
         self.offset = writer.common_slots()
+        self.is_parallel = not design.placing[hazard.changing_columns].any()
         if len(coef := pg.PARAMETERS + design.at(hazard, "coef")):
             # Uncentred covariates are stored once for all hazards and markers.
             centre = writer.slots(np.array([pg.SHARED]))
@@ -100,8 +101,9 @@ class HazardWriter:
     def _terms(self, block: np.ndarray, predictors: np.ndarray, **weights: np.ndarray) -> None:
         (slots, used), columns = predictors.T, self.hazard.columns
         self.writer.terms(
-            block, pg.HAZARD, columns, slots + 1, used, base=slots, offset=self.offset, **weights
-        )
+            block, pg.HAZARD, columns, slots + 1, used, base=slots, offset=self.offset,
+            parallel=self.is_parallel, **weights,
+        )  # fmt: skip
 
     def _whole_intervals(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         edges = np.repeat(self.grid.edges[:, None], WIDTH, axis=1)

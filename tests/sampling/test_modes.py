@@ -120,7 +120,7 @@ def test_swapped_causes_get_their_right_weights():
     )
     spec = pj.JointSpec([], [pj.Hazard(c, pj.Exponential(), "z", priors=PRIORS) for c in "ab"])
     fit = pj.sample(
-        pj.build_model(spec, data), random_seed=1, progressbar=False, log_likelihood=False
+        pj.build_model(spec, data), 2_000, random_seed=1, progressbar=False, log_likelihood=False
     )
     draws = exact_draws(table)
     exact = (draws[:, 1] > draws[:, 3]).mean()
