@@ -120,7 +120,11 @@ def add_likelihood(
     )  # fmt: skip
 
     sections = [*describe_spec(design.spec, priors=False).sections, *parameters.sections]
-    record = {"design": design.to_record(), "effects": method_of(plan), "added_terms": added}
+    record: dict[str, Any] = {
+        "design": design.to_record(),
+        "effects": method_of(plan),
+        "added_terms": added,
+    }
     record |= {"orders": plan.orders, "description": sections, "priors": parameters.stated_priors}
     _add_constant(RECORD, encode(record))
     description = Description(sections)

@@ -145,7 +145,8 @@ def _select(
     target: np.ndarray, always: np.ndarray, candidates: np.ndarray, least_gain: float
 ) -> tuple[list[int], np.ndarray, np.ndarray]:
     """Forward selection: the candidates chosen, every coefficient, and the residuals."""
-    basis, chosen = np.linalg.qr(always)[0], []
+    basis = np.linalg.qr(always)[0]
+    chosen: list[int] = []
     left, rest = target - basis @ (basis.T @ target), candidates - basis @ (basis.T @ candidates)
     while len(chosen) < min(_MOST_TERMS, candidates.shape[1]):
         lengths = np.linalg.norm(rest, axis=0) + 1e-6 * np.sqrt(len(target))

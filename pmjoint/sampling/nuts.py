@@ -108,7 +108,11 @@ def run_nuts(space: Space, draws: int, most_gradients: float, **options: Any) ->
             f"The sampler could not run: {str(error).splitlines()[0]} Check any priors or terms that "
             "you added, or pass initvals=."
         ) from None
-    if "point" not in trace.get("posterior", ()) or not trace.posterior.sizes["draw"]:
+    if (
+        "posterior" not in trace
+        or "point" not in trace.posterior
+        or not trace.posterior.sizes["draw"]
+    ):
         raise KeyboardInterrupt  # there is nothing to return yet
     points, stats = _rectangle(trace.posterior["point"].to_numpy(), trace.sample_stats.to_dataset())
     return Run(points, stats, time.perf_counter() - started, guard.gradients, interrupted)

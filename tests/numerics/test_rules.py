@@ -24,7 +24,9 @@ from tests.study import spec_of, study
 )
 def test_sharing_a_pass_changes_no_value_and_no_gradient(trajectory, association):
     setup = prepare(spec_of(trajectory, pj.Weibull(), association), study(delayed=True).data())
-    likelihood = Likelihood(setup.design, setup.cohort, likelihood_units(setup.design, setup.cohort))
+    likelihood = Likelihood(
+        setup.design, setup.cohort, likelihood_units(setup.design, setup.cohort)
+    )
     point, count = setup.pilot.points[0], likelihood.units.count
     shared = likelihood.program(likelihood.sited((6, 6, 1), setup.pilot.parameters, 2))
     apart = shared._replace(integers=shared.integers.copy())
