@@ -137,6 +137,15 @@ def raised(plan: Plan, n_effects: int, steps: int) -> Plan:
     return plan._replace(levels=np.where(plan.levels == SAMPLED, SAMPLED, finer))
 
 
+def much_finer_plan(plan: Plan, n_effects: int) -> Plan:
+    """For when nothing says how much finer the rules must be. In one dimension nodes are cheap."""
+    finer = raised(plan, n_effects, 2)
+    if n_effects > 1 or plan.mixtures is not None or plan.sites is None:
+        return finer
+    levels = np.maximum(finer.levels, _DEAR_LATTICE)
+    return finer._replace(levels=np.where(plan.levels == SAMPLED, SAMPLED, levels))
+
+
 def gradient_cycles(program: Program, n_sampled: int) -> float:
     """Roughly what one step of NUTS costs, with that many sampled effects."""
     return work(program) + _OVERHEAD + 25 * n_sampled

@@ -22,6 +22,7 @@ _MANY_EVENTS = 1_000
 # All later runs together may take about a minute on two cores, and longer if the cohort is large
 # or each gradient slow.
 _RETRY_CYCLES, _RETRY_CYCLES_A_SUBJECT, _RETRY_GRADIENTS = 4e11, 2e8, 50_000
+_CLOSE, _PATIENCE = 0.25, 3  # a run that mixes this well earns so many times that allowance
 _RECORDED = ("effects", "divergences", "max_r_hat", "min_ess_bulk", "min_ess_tail", "problems")
 
 # The whitened posterior is nearly standard normal. nutpie can integrate that part exactly, which
@@ -82,16 +83,24 @@ class _Attempts:
     runs: int = 0
     replans: int = 0
     has_tried_switching: bool = False
-    most_cycles: float = np.inf
+    first_cycles: float = 0.0
+    allowance: float = 0.0
 
     def run(self, extend: bool = False) -> None:
-        # An extension's cost is known, and it is tried only if it should pass.
-        left = np.inf if extend else self.most_cycles - self.runner.cycles
-        fit = self.runner.run(_SETTINGS[self.settings], extend, left)
+        fit = self.runner.run(_SETTINGS[self.settings], extend, self._cycles_left(extend))
         self.runs += 1
         if extend and not fit["posterior"].attrs["partial"]:
             self.fits.pop()
         self.fits.append(fit)
+
+    def _cycles_left(self, extend: bool) -> float:
+        """A model that is nearly there may take longer. An extension's cost is known beforehand."""
+        if extend or not self.fits:
+            return np.inf
+        is_close = _mixing(self.fits[-1]["posterior"].attrs) >= _CLOSE
+        return self.allowance * (_PATIENCE if is_close else 1) - (
+            self.runner.cycles - self.first_cycles
+        )
 
     def retry(self) -> bool:
         """Run again in the way that the last run calls for. Returns whether any way was left."""
@@ -171,7 +180,7 @@ def sample_until_sound(
     runner = Runner(model, request, initvals, rng)
     attempts = _Attempts(runner, _first_settings(runner))
     attempts.run()
-    attempts.most_cycles = runner.cycles + retry_allowance(runner)
+    attempts.first_cycles, attempts.allowance = runner.cycles, retry_allowance(runner)
     try:
         while (attrs := attempts.fits[-1]["posterior"].attrs)["problems"]:
             if attrs["partial"]:
@@ -227,4 +236,4 @@ def _soundness(fit: xr.DataTree) -> tuple[bool, bool, bool, float, int]:
 def _more_would_do(fit: xr.DataTree) -> bool:
     """Whether the chains should pass before they reach ``_MOST_DRAWS``, as they are going."""
     growth = _MOST_DRAWS / fit["posterior"].sizes["draw"]
-    return growth >= 2 and _mixing(fit["posterior"].attrs) * min(growth, 4) >= 1
+    return growth >= 2 and _mixing(fit["posterior"].attrs) >= max(_CLOSE, 1 / growth)

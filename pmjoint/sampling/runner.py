@@ -15,8 +15,8 @@ from pmjoint.numerics.planning import (
     gradient_cycles,
     make_plan,
     method_of,
+    much_finer_plan,
     quadrature_bias,
-    raised,
 )
 from pmjoint.numerics.program import Program, work
 from pmjoint.numerics.translate import Plan
@@ -178,7 +178,7 @@ class Runner:
         self._size_effects()
 
     def finer_plan(self) -> Plan:
-        return raised(self.planned.plan, self.planned.likelihood.design.n_effects, 2)
+        return much_finer_plan(self.planned.plan, self.planned.likelihood.design.n_effects)
 
     def learn_from_last_run(self) -> None:
         assert self.last is not None
