@@ -1,5 +1,7 @@
 """Fits whose draws are known values, made without sampling or compiling."""
 
+import warnings
+
 import numpy as np
 import xarray as xr
 from pymc.backends.arviz import find_constants, find_observations
@@ -20,7 +22,9 @@ def fit_at(spec, data, parameters, chains=1, draws=4):
 
     A list of such dicts is cycled through, draw by draw. There are no log-likelihood groups.
     """
-    model = pj.build_model(spec, data)
+    with warnings.catch_warnings():  # here the errors' size is known
+        warnings.filterwarnings("ignore", "The visits cannot tell", pj.DataWarning)
+        model = pj.build_model(spec, data)
     design = design_of(model)
     points = parameters if isinstance(parameters, list) else [parameters]
     vectors = np.array([move_baselines(design, given_parameters(design, p), 1) for p in points])

@@ -80,7 +80,7 @@ class Graph:
 
     def unwhiten(self, x, whitened):
         """Each subject's effects, and the log Jacobian of that affine map."""
-        (likelihood, plan), vector = self.planned, self.vector(x)
+        (likelihood, plan, _), vector = self.planned, self.vector(x)
         assert (plan.levels[: len(whitened)] == SAMPLED).all()
         program = likelihood.program(plan)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -86,7 +87,9 @@ def test_a_spec_prints_its_parts_and_priors():
 
 def test_a_model_describes_its_priors_with_numbers():
     model = pj.build_model(spec_of().survival_only(), study().data())
-    assert "Normal(mu=0, sigma=5)" in str(pj.describe(model))  # 2.5 / sd(dose)
+    sigmas = re.findall(r"dose +~ Normal\(mu=0, sigma=([\d.]+)\)", str(pj.describe(model)))
+    # 2.5 / sd(dose) is 5, and a dose varies a little less among those at risk.
+    assert len(sigmas) == 2 and all(5 <= float(sigma) < 5.5 for sigma in sigmas)
 
 
 def test_html_is_escaped():

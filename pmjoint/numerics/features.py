@@ -20,6 +20,7 @@ Spreads = list[np.ndarray]
 """For each hazard, a number for each of its ``Association``s, in order."""
 
 _MOST_SUBJECTS = 2_000
+_ROUNDING = 0.04  # relative
 
 
 def _even_sample(cohort: Cohort) -> Cohort:
@@ -84,5 +85,7 @@ def spreads_at_risk(
             unknown = weights @ design.placing @ roots[subjects]
             variances = (unknown @ unknown.swapaxes(1, 2)).mean(axis=0)
             covariance[:size, :size] += variances / len(times)
-        found.append(given_others(covariance)[:size])
+        # Rounding keeps the last digits of the fit, which vary between machines, out of the prior.
+        steps = np.round(np.log(given_others(covariance)[:size] / least) / _ROUNDING)
+        found.append(least * np.exp(steps * _ROUNDING))
     return found

@@ -18,6 +18,7 @@ _MOST_REPLANS = 2
 _MOST_DRAWS = 4_000  # in a chain, unless the user asks for more
 _LOST_RHAT = 1.5
 _DEAREST_SWITCH, _DEAREST_REPLAN = 25.0, 8.0  # times the cost of a gradient
+_MOST_LAST_DRAWS = 16_000  # when nothing else is left to try
 _MANY_EVENTS = 1_000
 # All later runs together may take about a minute on two cores, and longer if the cohort is large
 # or each gradient slow.
@@ -110,11 +111,23 @@ class _Attempts:
             self.run(extend=True)
             return True
         if not self._remedy(fit, faults):
+            if faults == _Faults(is_slow=True) and self._can_afford_more(fit):
+                self.run(extend=True)
+                return True
             return False
         if not faults.is_lost:
             self.runner.learn_from_last_run()
         self.run()
         return True
+
+    def _can_afford_more(self, fit: xr.DataTree) -> bool:
+        """Whether chains that go on as they are would pass within the longest allowance."""
+        runner, posterior = self.runner, fit["posterior"]
+        assert runner.last is not None
+        growth = 2 ** np.ceil(-np.log2(max(_mixing(posterior.attrs), 1e-6)))
+        cost = (growth - 1) * runner.last.gradients * runner.gradient_cycles
+        left = _PATIENCE * self.allowance - (runner.cycles - self.first_cycles)
+        return cost <= left and growth * posterior.sizes["draw"] <= _MOST_LAST_DRAWS
 
     def _remedy(self, fit: xr.DataTree, faults: _Faults) -> bool:
         runner = self.runner

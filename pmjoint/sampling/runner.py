@@ -106,7 +106,9 @@ class Runner:
             points = np.concatenate([earlier.points, run.points], axis=1)
             stats = xr.concat([earlier.stats, run.stats], "draw")
             run = run._replace(
-                points=points, stats=stats.assign_coords(draw=range(points.shape[1]))
+                gradients=earlier.gradients + run.gradients,
+                points=points,
+                stats=stats.assign_coords(draw=range(points.shape[1])),
             )
         self.last = run._replace(seconds=self._seconds)
         return self._checked(assemble(self.model, space, self.last), run.interrupted)

@@ -33,14 +33,26 @@ def test_a_fit_scores_as_its_own_risks_do(fits):
 
 
 def test_held_out_subjects_are_calibrated_and_ranked_as_well_as_by_the_truth():
-    training, held_out = study(2_000, 1).data, study(6_000, 2).data
+    training, held_out = study(2_000, 1).data, study(15_000, 2).data
     model = pj.build_model(spec(), training)
     fit = pj.sample(model, random_seed=1, progressbar=False, cores=1, log_likelihood=False)
     truth, at = fit_at(spec(), training, TRUTH, draws=200), {"landmark": 2, "horizon": 5}
     areas = [pj.auc(source, held_out, **at, bootstrap=0)["auc"] for source in (fit, truth)]
     assert (areas[1] > 0.65).all()
     assert areas[0].tolist() == pytest.approx(areas[1].tolist(), abs=0.02)
-    groups = pj.calibration(fit, held_out, **at, bootstrap=200)
-    errors = (groups["upper"] - groups["lower"]) / (2 * 1.96)
-    # Three standard errors, doubled in variance for the fit's own error.
-    assert (abs(groups["observed"] - groups["predicted"]) < 3 * 2**0.5 * errors).all()
+    fitted, true = (
+        pj.calibration(source, held_out, **at, bootstrap=200) for source in (fit, truth)
+    )
+    errors = (true["upper"] - true["lower"]) / (2 * 1.96)
+    assert (abs(true["observed"] - true["predicted"]) < 3 * errors).all()
+    # The fit has an error of its own, which its draws measure.
+    some = held_out.subset(np.flatnonzero(held_out.exit > 2)[:400])
+    risks = [
+        pj.predict_incidence(s, some, landmark=2, times=[5], draws=200, random_seed=1).mean(
+            "subject"
+        )
+        for s in (fit, truth)
+    ]
+    gaps = risks[0].mean(["chain", "draw"]) - risks[1].mean(["chain", "draw"])
+    assert (abs(gaps) < 3 * risks[0].std(["chain", "draw"])).all()
+    assert np.corrcoef(fitted["predicted"], true["predicted"])[0, 1] > 0.98

@@ -26,7 +26,7 @@ def worst_error(spec, tables):
     spec = spec.replace(hazards=spec.hazards[:1])
     graph = Graph(spec, tables.data(unknown=None), "sampled")
     design, cohort, x = graph.design, graph.setup.cohort, graph.point()
-    n, (likelihood, plan) = len(cohort), graph.planned
+    n, (likelihood, plan, _) = len(cohort), graph.planned
     b, _ = graph.unwhiten(x, np.random.default_rng(1).normal(size=(n, design.n_effects)))
     vector = graph.vector(x)
     if isinstance(spec.hazards[0].baseline, pj.Weibull):
