@@ -10,7 +10,15 @@ import pymc as pm
 import xarray as xr
 
 from pmjoint.numerics.planning import MAX_BIAS, MAX_INTEGRATED_EFFECTS
-from pmjoint.sampling.checks import MAX_RHAT, MIN_ESS, note_interrupt
+from pmjoint.sampling.checks import (
+    MAX_RHAT,
+    MIN_ESS,
+    SWAP_ADVICE,
+    SWAPS,
+    add_problem,
+    note_interrupt,
+)
+from pmjoint.sampling.modes import confusable_pairs
 from pmjoint.sampling.nuts import OutOfTime
 from pmjoint.sampling.runner import Request, Runner
 
@@ -99,25 +107,27 @@ class _Attempts:
         if extend or not self.fits:
             return np.inf
         is_close = _mixing(self.fits[-1]["posterior"].attrs) >= _CLOSE
-        return self.allowance * (_PATIENCE if is_close else 1) - (
-            self.runner.cycles - self.first_cycles
-        )
+        return self.allowance * (_PATIENCE if is_close else 1) - self._spent
+
+    @property
+    def _spent(self) -> float:
+        return self.runner.cycles - self.first_cycles
 
     def retry(self) -> bool:
         """Run again in the way that the last run calls for. Returns whether any way was left."""
         fit = self.fits[-1]
         faults = _Faults.of(fit, self.runner.request)
-        if faults == _Faults(is_slow=True) and _more_would_do(fit):
+        is_only_slow = faults == _Faults(is_slow=True)
+        if is_only_slow and _more_would_do(fit):
             self.run(extend=True)
-            return True
-        if not self._remedy(fit, faults):
-            if faults == _Faults(is_slow=True) and self._can_afford_more(fit):
-                self.run(extend=True)
-                return True
+        elif self._remedy(fit, faults):
+            if not faults.is_lost:
+                self.runner.learn_from_last_run()
+            self.run()
+        elif is_only_slow and self._can_afford_more(fit):
+            self.run(extend=True)
+        else:
             return False
-        if not faults.is_lost:
-            self.runner.learn_from_last_run()
-        self.run()
         return True
 
     def _can_afford_more(self, fit: xr.DataTree) -> bool:
@@ -126,7 +136,7 @@ class _Attempts:
         assert runner.last is not None
         growth = 2 ** np.ceil(-np.log2(max(_mixing(posterior.attrs), 1e-6)))
         cost = (growth - 1) * runner.last.gradients * runner.gradient_cycles
-        left = _PATIENCE * self.allowance - (runner.cycles - self.first_cycles)
+        left = _PATIENCE * self.allowance - self._spent
         return cost <= left and growth * posterior.sizes["draw"] <= _MOST_LAST_DRAWS
 
     def _remedy(self, fit: xr.DataTree, faults: _Faults) -> bool:
@@ -184,6 +194,13 @@ class _Attempts:
         others = [fit["posterior"].attrs for fit in self.fits if fit is not chosen]
         discarded = [{name: np.asarray(run[name]).item() for name in _RECORDED} for run in others]
         chosen["posterior"].attrs.update(runs=self.runs, discarded=json.dumps(discarded))
+        # Chains that settled apart have found modes, and a later run may agree on one by chance.
+        settled_apart = any(
+            run["max_r_hat"] > _LOST_RHAT and not run["divergences"] for run in others
+        )
+        unvisited = chosen["posterior"].attrs["modes"] == 1
+        if settled_apart and unvisited and confusable_pairs(self.runner.planned.likelihood.cohort):
+            add_problem(chosen, f"{SWAPS}, and an earlier run's chains disagreed. {SWAP_ADVICE}")
         return chosen
 
 
@@ -204,6 +221,8 @@ def sample_until_sound(
         pass
     except KeyboardInterrupt:
         return note_interrupt(attempts.best())
+    except Exception as error:  # a finished run is worth more than the traceback of a later one
+        return add_problem(attempts.best(), f"A further run failed: {error}")
     return attempts.best()
 
 

@@ -8,13 +8,18 @@ from pmjoint.components.baselines import Piecewise
 from pmjoint.data import some
 from pmjoint.data.outliers import winsorised
 from pmjoint.design.labels import labelled, original
+from pmjoint.numerics.likelihood import Likelihood
 from pmjoint.numerics.planning import MAX_BIAS
+from pmjoint.numerics.units import whole
 from pmjoint.posterior.fit import Fit
 from pmjoint.posterior.summary import convergence, labelled_draws
+from pmjoint.sampling.modes import may_swap
 
 MAX_RHAT = 1.01
 MIN_ESS = 400
-_MOST_MASS_LEFT_OUT = 0.01
+_MOST_MASS_LEFT_OUT = 0.03
+SWAPS = "So few causes are known that they can swap roles"
+SWAP_ADVICE = "Merge some causes, or give priors that tell them apart."
 _INTERRUPTED = "Sampling was interrupted, so this fit is partial."
 
 _ADVICE = {
@@ -25,10 +30,13 @@ _ADVICE = {
 }
 
 
-def diagnose(idata: xr.DataTree, users_variables: list[str], partial: bool) -> None:
+def diagnose(
+    idata: xr.DataTree, users_variables: list[str], partial: bool, has_searched: bool
+) -> None:
     """Record the worst R-hat and ESS and the divergences in the posterior's attributes.
 
-    ``problems`` there says what is wrong, and is empty if nothing is.
+    ``problems`` there says what is wrong, and is empty if nothing is. ``has_searched`` is whether
+    the sampler looked for modes in which the causes swap roles.
     """
     fit, attrs = Fit(idata), idata["posterior"].attrs
     table = convergence(_checked_draws(fit, users_variables))
@@ -61,11 +69,25 @@ def diagnose(idata: xr.DataTree, users_variables: list[str], partial: bool) -> N
             f"nodes. {remedy} that custom components list their breaks."
         )
     if attrs.get("mass_left_out", 0) > _MOST_MASS_LEFT_OUT:
+        problems.append(f"{SWAPS}, and the draws miss some of those ways. {SWAP_ADVICE}")
+    elif not has_searched and _may_swap(fit):
         problems.append(
-            "So few causes are known that they can swap roles in more ways than one fit can cover. "
-            "Merge some causes, or give priors that tell them apart."
+            f"{SWAPS}. pmjoint cannot look for that with terms of your own or with pm.sample's "
+            f"keywords, so the draws may show only one way. {SWAP_ADVICE}"
         )
     attrs["problems"] = " ".join(problems)
+
+
+def _may_swap(fit: Fit) -> bool:
+    design, cohort = fit.design, fit.cohort
+    likelihood = Likelihood(design, cohort, whole(design, cohort), fit.typical_offsets)
+    return may_swap(likelihood, fit.orders, fit.parameters[0, -1])
+
+
+def add_problem(idata: xr.DataTree, problem: str) -> xr.DataTree:
+    attrs = idata["posterior"].attrs
+    attrs["problems"] = f"{attrs['problems']} {problem}".strip()
+    return idata
 
 
 def note_interrupt(idata: xr.DataTree) -> xr.DataTree:

@@ -63,6 +63,17 @@ class Fold:
         values = self._terms(evaluate, z)[0]
         return self.point(int(np.argmax(values + rng.gumbel(size=len(values)))), z)
 
+    def neglect(self, points: np.ndarray) -> float:
+        """The mass, by Laplace's approximation, of the modes that those draws hardly visit."""
+        masses = np.exp(self._heights + self._volumes - (self._heights + self._volumes).max())
+        masses /= masses.sum()
+        whitened = np.einsum(
+            "mij,dmj->dmi", self._inverses, points[:, None, : self.size] - self._centres
+        )
+        nearest = (self._heights - (whitened**2).sum(axis=2) / 2).argmax(axis=1)
+        shares = np.bincount(nearest, minlength=len(masses)) / len(points)
+        return float(masses[shares < masses / 20].sum())
+
     def _terms(self, evaluate: Density, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each mode's log term, and its gradient in ``z``."""
         values, gradients = np.full(len(self.modes), -np.inf), np.zeros((len(self.modes), len(z)))

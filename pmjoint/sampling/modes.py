@@ -23,6 +23,7 @@ MOST_MODES = 8
 _UNKNOWN_PER_KNOWN = 2  # with fewer, the known events' log-concave likelihood prevails
 _MOST_SWAP_COST = 25.0  # in log likelihood of the known events
 _RANDOM_SPLITS = 4
+_SEED = 5_118_274_093  # not one that users simulate with
 _SAME_MODE = 1.0  # SDs
 _NEGLIGIBLE = 8.0  # how far a mode's log mass may be below the greatest
 
@@ -71,32 +72,57 @@ def relabellings(
     Two causes swap their hazards at ``parameters``, or with ``at_random`` also share their events
     along random directions in the covariates, effects and time.
     """
-    design, cohort, rng = likelihood.design, likelihood.cohort, np.random.default_rng(0)
-    subjects = likelihood._replace(units=whole(design, cohort))
-    noise = common_noise(rng, len(cohort), design.n_effects)
-    effects = next(EffectSampler(subjects, orders, parameters).draws(parameters[None], noise, None))
+    cohort, rng = likelihood.cohort, np.random.default_rng(_SEED)
+    logs, effects, times = _at_exit(likelihood, orders, parameters)
     ended = cohort.possible.any(axis=1)
-    times = np.where(ended, cohort.exit, design.span[1])
-    logs = log_hazards(design, cohort, times, parameters[None], effects.effects[None])[0]
-    traits = np.column_stack([*cohort.covariates.values(), effects.effects, times])
+    traits = np.column_stack([*cohort.covariates.values(), effects, times])
     traits = (traits - traits.mean(axis=0)) / (traits.std(axis=0) + 1e-300)
 
     def drawn(log_chances: np.ndarray) -> np.ndarray:
         scores = np.where(cohort.possible, log_chances + rng.gumbel(size=logs.shape), -np.inf)
         return (scores.argmax(axis=1)[:, None] == np.arange(logs.shape[1])) & ended[:, None]
 
-    for a, b in confusable_pairs(cohort):
-        swapped = logs.copy()
-        swapped[:, [a, b]] = logs[:, [b, a]]
-        if _fit_of(logs, cohort.possible) - _fit_of(swapped, cohort.possible) > _MOST_SWAP_COST:
-            continue
-        yield drawn(swapped)
+    for a, b in _swappable(cohort, logs):
+        yield drawn(_swapped(logs, a, b))
         for _ in range(_RANDOM_SPLITS * at_random):
             direction, split = rng.standard_normal(traits.shape[1]), logs.copy()
             contrast = traits @ direction / np.linalg.norm(direction)
             both = np.logaddexp(logs[:, a], logs[:, b])
             split[:, a], split[:, b] = both + contrast, both - contrast
             yield drawn(split)
+
+
+def may_swap(likelihood: Likelihood, orders: tuple[int, ...], parameters: np.ndarray) -> bool:
+    """Whether the known events are too few to rule out that two causes have each other's hazards."""
+    if not confusable_pairs(likelihood.cohort):
+        return False
+    return bool(_swappable(likelihood.cohort, _at_exit(likelihood, orders, parameters)[0]))
+
+
+def _at_exit(
+    likelihood: Likelihood, orders: tuple[int, ...], parameters: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The log hazards (subject, cause), the draw of the effects behind them, and their times."""
+    design, cohort, offsets = likelihood.design, likelihood.cohort, likelihood.offsets
+    added = offsets[None] if offsets.size else None
+    sampler = EffectSampler(likelihood._replace(units=whole(design, cohort)), orders, parameters)
+    noise = common_noise(np.random.default_rng(_SEED), len(cohort), design.n_effects)
+    effects = next(sampler.draws(parameters[None], noise, added)).effects
+    times = np.where(cohort.possible.any(axis=1), cohort.exit, design.span[1])
+    logs = log_hazards(design, cohort, times, parameters[None], effects[None], added)[0]
+    return logs, effects, times
+
+
+def _swappable(cohort: Cohort, logs: np.ndarray) -> list[tuple[int, int]]:
+    least = _fit_of(logs, cohort.possible) - _MOST_SWAP_COST
+    pairs = confusable_pairs(cohort)
+    return [pair for pair in pairs if _fit_of(_swapped(logs, *pair), cohort.possible) >= least]
+
+
+def _swapped(logs: np.ndarray, a: int, b: int) -> np.ndarray:
+    swapped = logs.copy()
+    swapped[:, [a, b]] = logs[:, [b, a]]
+    return swapped
 
 
 def _fit_of(logs: np.ndarray, possible: np.ndarray) -> float:

@@ -124,10 +124,17 @@ class Runner:
             ),
             time_orders=list(plan.orders),
             modes=len(self.space.fold.modes),
-            mass_left_out=self._mass_left_out,
+            mass_left_out=self._mass_left_out + self._neglect(),
         )
-        diagnose(idata, users_variables(self.model), interrupted)
+        # The search holds the user's own terms still, so it cannot swap those.
+        has_searched = self.space.can_whiten and not fit.record["added_terms"]
+        diagnose(idata, users_variables(self.model), interrupted, has_searched)
         return idata
+
+    def _neglect(self) -> float:
+        assert self.last is not None
+        points, fold = self.last.points.reshape(-1, self.space.n_kept), self.space.fold
+        return fold.neglect(points) if len(fold.modes) > 1 else 0.0
 
     def _whiten(self) -> None:
         try:

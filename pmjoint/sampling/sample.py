@@ -19,7 +19,7 @@ from pmjoint.posterior.fit import Fit
 from pmjoint.posterior.scores import add_log_likelihood
 from pmjoint.sampling.assembly import add_users_densities, users_variables
 from pmjoint.sampling.attempts import sample_until_sound
-from pmjoint.sampling.checks import diagnose, note_interrupt
+from pmjoint.sampling.checks import add_problem, diagnose, note_interrupt
 from pmjoint.sampling.runner import Request
 from pmjoint.sampling.starts import free_initvals
 
@@ -83,7 +83,8 @@ def sample(
                 progressbar=progressbar, initvals=free_initvals(model, initvals), nuts=nuts,
                 **pm_sample_kwargs,
             )  # fmt: skip
-            diagnose(idata, users_variables(model), Fit(idata).n_draws < chains * draws)
+            is_partial = Fit(idata).n_draws < chains * draws
+            diagnose(idata, users_variables(model), is_partial, has_searched=False)
         else:
             nuts = {_NUTPIE_NAMES.get(name, name): value for name, value in nuts.items()}
             request = Request(
@@ -97,8 +98,7 @@ def sample(
         except KeyboardInterrupt:
             note_interrupt(idata)
         except FitError as error:  # the draws are worth having, and their problems may explain it
-            attrs = idata["posterior"].attrs
-            attrs["problems"] = f"{attrs['problems']} {error}".strip()
+            add_problem(idata, str(error))
     if (problems := idata["posterior"].attrs["problems"]) and WARN.get():
         warnings.warn(problems, ConvergenceWarning, stacklevel=3)
     return idata

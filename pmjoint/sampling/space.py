@@ -18,6 +18,7 @@ from pmjoint.sampling.starts import starting_point
 
 _MOST_WHITENED = 1_500
 _MOST_FLOWED = 150
+_SEED = 7_340_591_826  # not one that users simulate with, or the effects would equal a covariate
 _LOOSE = 0.1  # the posterior SD of a log scale beyond which its skew may matter
 _MOST_DRIFT = 10.0  # in log density: a bend that moves the mode's by more has gone wrong
 
@@ -107,7 +108,7 @@ class Space:
 
     def _typical_rest(self) -> np.ndarray:
         """The part of a point that is not whitened: the user's starts, and typical effects."""
-        effects = np.random.default_rng(0).standard_normal(self.size - self.n_kept)
+        effects = np.random.default_rng(_SEED).standard_normal(self.size - self.n_kept)
         return np.r_[self.start[self.n_whitened :], effects]
 
     def population_density(self, data: list | None = None) -> optimise.Density:

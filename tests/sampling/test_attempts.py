@@ -67,6 +67,16 @@ def test_retries_end_when_their_time_is_spent(monkeypatch):
     assert fit.posterior.attrs["runs"] == 1
 
 
+def test_an_error_in_a_later_run_keeps_the_first(monkeypatch):
+    def fail(runner):
+        raise MemoryError("no room")
+
+    runs = failing_first(monkeypatch, divergences=3)
+    monkeypatch.setattr(Runner, "learn_from_last_run", fail)
+    with pytest.warns(pj.ConvergenceWarning, match="It went wrong. A further run failed: no room"):
+        assert pj.sample(pj.build_model(RATE, pbc_data(one_event=True)), **QUIET) is runs[0]
+
+
 @pytest.mark.parametrize("during", ["pmjoint.sampling.runner.Runner.learn_from_last_run", "groups"])
 def test_an_interrupt_after_a_run_keeps_that_run(monkeypatch, during):
     def interrupt(*args, **kwargs):
@@ -129,7 +139,7 @@ def diagnosed(spec, own=None, change=lambda vectors: None):
     fit = fit_of(model, vectors)
     added = {name: (("chain", "draw", *dims), v) for name, (dims, v) in (own or {}).items()}
     fit["posterior"] = fit["posterior"].to_dataset().assign(added)
-    checks.diagnose(fit, list(own or ()), False)
+    checks.diagnose(fit, list(own or ()), False, True)
     return fit.posterior.attrs["problems"]
 
 

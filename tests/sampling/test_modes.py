@@ -6,8 +6,10 @@ import pytest
 from scipy import special, stats
 
 import pmjoint as pj
+from pmjoint.sampling.checks import diagnose
 from pmjoint.sampling.flow import fit_flow
 from pmjoint.sampling.fold import Fold, Mode
+from tests.fabricate import fit_at
 from tests.graphs import differences
 
 PRIORS = {"coef": pj.Prior("Normal", sigma=2), "log_rate": pj.Prior("Normal", mu=-2, sigma=3)}
@@ -83,6 +85,12 @@ def swappable(n_known):
     )
 
 
+def data_of(table):
+    return pj.JointData(
+        None, table, id="id", event_time="exit", cause="status", censored="none", unknown="unknown"
+    )
+
+
 def exact_draws(table):
     """Draws of (rate a, coef a, rate b, coef b) by Metropolis, with moves that swap the causes."""
     z, status = table["z"].to_numpy() - table["z"].mean(), table["status"].to_numpy()
@@ -115,9 +123,7 @@ def exact_draws(table):
 
 def test_swapped_causes_get_their_right_weights():
     table = swappable(3)
-    data = pj.JointData(
-        None, table, id="id", event_time="exit", cause="status", censored="none", unknown="unknown"
-    )
+    data = data_of(table)
     spec = pj.JointSpec([], [pj.Hazard(c, pj.Exponential(), "z", priors=PRIORS) for c in "ab"])
     fit = pj.sample(
         pj.build_model(spec, data), 2_000, random_seed=1, progressbar=False, log_likelihood=False
@@ -129,6 +135,23 @@ def test_swapped_causes_get_their_right_weights():
     assert pj.contrast(fit, "a", "b")["p_positive"].item() == pytest.approx(exact, abs=0.04)
     sd = draws[:, 1].std()
     assert float(fit.posterior["a_coef"].std()) == pytest.approx(sd, rel=0.1)
+
+
+def test_a_mode_that_the_draws_miss_is_noticed():
+    fold = Fold(
+        [Mode(np.array([-2.0]), np.eye(1)), Mode(np.array([6.0]), np.eye(1), np.log(1 / 3))]
+    )
+    draws = np.random.default_rng(0).normal([-2] * 750 + [6] * 250)[:, None]
+    assert fold.neglect(draws) == 0 and fold.neglect(draws[:750]) == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize(("n_known", "is_doubtful"), [(3, True), (135, False)])
+def test_a_run_that_cannot_search_says_so(n_known, is_doubtful):
+    spec = pj.JointSpec([], [pj.Hazard(c, pj.Exponential(), "z") for c in "ab"])
+    truth = {"a_coef": 0.9, "b_coef": -0.5, "a_baseline": 0.1, "b_baseline": 0.1}
+    fit = fit_at(spec, data_of(swappable(n_known)), truth, chains=2, draws=10)
+    diagnose(fit, [], partial=False, has_searched=False)
+    assert ("swap roles" in fit.posterior.attrs["problems"]) == is_doubtful
 
 
 def test_many_known_causes_leave_one_mode(fits):
