@@ -25,6 +25,8 @@ FOLLOW_UP, LAST_ENTRY, LAG, WINDOW, DETECTED = 8.0, 10.0, 1.0, 3.0, -0.3
 LEAST_EVENTS = 50
 _STEP = 0.02  # years, of the grid on which hazards are summed
 
+type Truth = dict[str, tuple[float, float]]  # the rows of ``Cohort.truth``
+
 
 class Kind(NamedTuple):
     scale: str
@@ -36,6 +38,10 @@ class Kind(NamedTuple):
     outlier: str
     causes: str
     n: int
+
+    @property
+    def cause_names(self) -> list[str]:
+        return ["a"] if self.causes == "one" else ["a", "b"]
 
     @property
     def last_entry(self) -> float:
@@ -201,73 +207,91 @@ def _measure(family: str, curve: np.ndarray, rng: np.random.Generator) -> np.nda
     return draws[family]()
 
 
-def draw(number: int) -> Cohort:
-    """The first cohort of that number's kind that has enough events of each cause."""
-    attempts = (_attempt(kind_of(number), np.random.default_rng([number, j])) for j in range(1, 99))
-    return next(cohort for cohort in attempts if cohort is not None)
+def _marker_truth(kind: Kind, curves: _Curves) -> Truth:
+    if kind.trajectory != "line by arm":
+        return {"y_coef[arm]": (curves.arm_effect, 0.5 / curves.size)}
+    origin, unit = SCALES[kind.scale]
+    per_time = curves.arm_slope / (unit * curves.end)
+    return {
+        "y_coef[arm]": (curves.arm_effect - origin * per_time, np.nan),
+        "y_coef[time:arm]": (per_time, 0.15 * unit * curves.end / curves.size),
+    }
 
 
-def _attempt(kind: Kind, rng: np.random.Generator) -> Cohort | None:
-    n = kind.n * (4 if kind.scale == "age" else 1)  # some do not live to enter
-    causes = ["a"] if kind.causes == "one" else ["a", "b"]
-    arm, score = rng.integers(2, size=n), rng.normal(50, 10, n)
-    entry = rng.uniform(0, kind.last_entry, n)
-    limit = entry + np.minimum(rng.uniform(3, 16, n), FOLLOW_UP)
-    if kind.outlier == "covariate":
-        score[0], entry[0], limit[0] = 500, 0, FOLLOW_UP  # 45 SDs out, and at next to no risk
-    curves = _Curves(kind, n, arm, rng)
-    edges = np.arange(0, kind.last_entry + FOLLOW_UP + _STEP, _STEP)
-    middles = edges[1:] - _STEP / 2
-    features = _features(kind, curves, middles)
+def _associations(
+    curves: _Curves, features: dict[str, np.ndarray], rng: np.random.Generator
+) -> Truth:
+    """Of 0.2 to 1 per SD, in either direction."""
+    strengths = rng.uniform(0.2, 1.0, len(features)) * rng.choice([-1, 1], len(features))
+    spreads = np.array([values[:, values.shape[1] // 3].std() for values in features.values()])
+    alphas = strengths / spreads
+    if curves.kind.association == "shared":  # the strengths are those of the simulator's effects
+        reported = np.column_stack([values[:, 0] for values in features.values()])
+        standard = curves.effects / curves.effects.std(axis=0)
+        alphas = np.linalg.lstsq(reported / spreads, standard @ strengths * 0.7)[0] / spreads
+        spreads = np.linalg.inv(np.atleast_2d(np.cov(reported.T))).diagonal() ** -0.5
+    return dict(zip(features, zip(alphas, spreads, strict=True), strict=True))
 
-    truth = {"y_coef[arm]": (curves.arm_effect, 0.5 / curves.size)}
-    if kind.trajectory == "line by arm":
-        origin, unit = SCALES[kind.scale]
-        per_time = curves.arm_slope / (unit * curves.end)
-        truth["y_coef[time:arm]"] = (per_time, 0.15 * unit * curves.end / curves.size)
-        truth["y_coef[arm]"] = (curves.arm_effect - origin * per_time, np.nan)
-    logs = []
-    for k, cause in enumerate(causes):
-        terms = {"coef[arm]": ([-0.5, 0.3][k], arm), "coef[score]": ([-0.03, -0.015][k], score)}
-        log_hazard = _log_baseline(kind, middles, k) + sum(
-            b * x[:, None] for b, x in terms.values()
-        )
-        truth |= {f"{cause}_{name}": (b, x[1:].std()) for name, (b, x) in terms.items()}
-        strengths = rng.uniform(0.2, 1.0, len(features)) * rng.choice([-1, 1], len(features))
-        spreads = np.array([values[:, len(middles) // 3].std() for values in features.values()])
-        alphas = strengths / spreads
-        if kind.association == "shared":  # the same strengths, but for each effect of the simulator
-            reported = np.column_stack([values[:, 0] for values in features.values()])
-            standard = curves.effects / curves.effects.std(axis=0)
-            alphas = np.linalg.lstsq(reported / spreads, standard @ strengths * 0.7)[0] / spreads
-            spreads = np.linalg.inv(np.atleast_2d(np.cov(reported.T))).diagonal() ** -0.5
-        for (name, values), alpha, spread in zip(features.items(), alphas, spreads, strict=True):
-            log_hazard = log_hazard + alpha * values
+
+def _hazards(
+    curves: _Curves, score: np.ndarray, grid: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, Truth]:
+    """Up to a common rate: (cause, subject, time)."""
+    kind, logs, truth = curves.kind, [], {}
+    features = _features(kind, curves, grid)
+    for k, cause in enumerate(kind.cause_names):
+        terms = {"arm": ([-0.5, 0.3][k], curves.arm), "score": ([-0.03, -0.015][k], score)}
+        log_hazard = _log_baseline(kind, grid, k) + sum(b * x[:, None] for b, x in terms.values())
+        truth |= {f"{cause}_coef[{name}]": (b, x[1:].std()) for name, (b, x) in terms.items()}
+        for name, (alpha, spread) in _associations(curves, features, rng).items():
+            log_hazard = log_hazard + alpha * features[name]
             truth[f"{cause}_association[{name}]"] = (alpha, spread)
         logs.append(log_hazard - np.median(log_hazard))
+    return np.exp(logs), truth
 
-    cumulative = np.pad(np.exp(logs).cumsum(axis=2) * _STEP, [(0, 0), (0, 0), (1, 0)])
+
+def _event_times(
+    kind: Kind, hazards: np.ndarray, entry: np.ndarray, limit: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Each cause's latent time (cause, subject), at a rate that gives enough events."""
+    n_causes, n, steps = hazards.shape
+    cumulative = np.pad(hazards.cumsum(axis=2) * _STEP, [(0, 0), (0, 0), (1, 0)])
     by_entry, by_limit = (
         cumulative[:, np.arange(n), (t / _STEP).astype(int)] for t in (entry, limit)
     )
-    wanted = min(max(0.4, 85 * len(causes) / kind.n), 0.75)
+    wanted = min(max(0.4, 85 * n_causes / kind.n), 0.75)
 
     def share_with_events(log_rate: float) -> float:
         enters, lasts = (np.exp(-np.exp(log_rate) * h.sum(axis=0)) for h in (by_entry, by_limit))
         return 1 - lasts.sum() / enters.sum()
 
     rate = np.exp(optimize.brentq(lambda log_rate: share_with_events(log_rate) - wanted, -12, 1))
-    budgets = rng.standard_exponential((len(causes), n)) / rate
-    times = np.array([
+    budgets = rng.standard_exponential((n_causes, n)) / rate
+    edges = np.arange(steps + 1) * _STEP
+    return np.array([
         [np.interp(budget, path, edges, right=np.inf) for budget, path in zip(*pair, strict=True)]
         for pair in zip(budgets, cumulative, strict=True)
     ])  # fmt: skip
+
+
+def _attempt(kind: Kind, rng: np.random.Generator) -> Cohort | None:
+    n = kind.n * (4 if kind.scale == "age" else 1)  # some do not live to enter
+    arm, score = rng.integers(2, size=n), rng.normal(50, 10, n)
+    entry = rng.uniform(0, kind.last_entry, n)
+    limit = entry + np.minimum(rng.uniform(3, 16, n), FOLLOW_UP)
+    if kind.outlier == "covariate":
+        score[0], entry[0], limit[0] = 500, 0, FOLLOW_UP  # 45 SDs out, and at next to no risk
+    curves = _Curves(kind, n, arm, rng)
+    middles = np.arange(0, kind.last_entry + FOLLOW_UP + _STEP, _STEP)[1:] - _STEP / 2
+    hazards, hazard_truth = _hazards(curves, score, middles, rng)
+    times = _event_times(kind, hazards, entry, limit, rng)
+
     exit = np.minimum(times.min(axis=0), limit)
-    cause = np.where(exit < limit, np.array(causes)[times.argmin(axis=0)], "censored").astype(
-        object
-    )
+    first = np.array(kind.cause_names, object)[times.argmin(axis=0)]
+    cause = np.where(exit < limit, first, "censored")
     kept = np.flatnonzero(exit > entry)[: kind.n]
-    if len(kept) < kind.n or min((cause[kept] == name).sum() for name in causes) < LEAST_EVENTS:
+    fewest = min((cause[kept] == name).sum() for name in kind.cause_names)
+    if len(kept) < kind.n or fewest < LEAST_EVENTS:
         return None
     if kind.causes == "two, some unknown":
         cause[(exit < limit) & (rng.random(n) < 0.3)] = "unknown"
@@ -284,4 +308,11 @@ def _attempt(kind: Kind, rng: np.random.Generator) -> Cohort | None:
         "id": np.arange(n), "entry": kind.clock(entry), "exit": kind.clock(exit), "cause": cause,
         "arm": arm, "score": score,
     }).iloc[kept]  # fmt: skip
+    truth = _marker_truth(kind, curves) | hazard_truth
     return Cohort(kind, visits, subjects, pd.DataFrame(truth, ["value", "spread"]).T)
+
+
+def draw(number: int) -> Cohort:
+    """The first cohort of that number's kind that has enough events of each cause."""
+    attempts = (_attempt(kind_of(number), np.random.default_rng([number, j])) for j in range(1, 99))
+    return next(cohort for cohort in attempts if cohort is not None)
