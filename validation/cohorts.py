@@ -79,12 +79,13 @@ def kind_of(number: int) -> Kind:
         kind = Kind(**chosen, n=int(np.exp(rng.uniform(np.log(200), np.log(1_000)))))
         # Only heavy tails allow for a wild value, so that outlier brings its family.
         kind = kind._replace(family="student") if kind.outlier == "marker" else kind
+        # A few ones among zeros say nothing of a subject's own slope.
+        kind = kind._replace(trajectory="level") if kind.family == "rare" else kind
         needs_slope = "slope" in kind.association
         curved = kind.trajectory in ("quadratic", "broken")
         coarse = kind.family in ("binary", "rare", "ordinal")
         if not (
             (kind.trajectory == "level" and needs_slope)
-            or (kind.family == "rare" and kind.trajectory != "level")
             or (curved and (coarse or kind.visits == "few"))
             or (kind.trajectory == "broken" and kind.association == "shared")
         ):

@@ -125,7 +125,8 @@ def add_likelihood(
         "effects": method_of(plan),
         "added_terms": added,
     }
-    record |= {"orders": plan.orders, "description": sections, "priors": parameters.stated_priors}
+    record["orders"] = plan.accurate_orders
+    record |= {"description": sections, "priors": parameters.stated_priors}
     _add_constant(RECORD, encode(record))
     description = Description(sections)
     model.str_repr = lambda *args, **kwargs: repr(description)

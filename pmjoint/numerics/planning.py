@@ -125,7 +125,7 @@ def _thrifty(likelihood: Likelihood, plan: Plan, points: np.ndarray) -> Plan:
         orders = tuple(min(order, own) for own in plan.orders)
         totals = some.values(rules._replace(orders=orders), points) @ some.units.sign
         if np.std(totals - exact) <= MAX_BIAS / 10:
-            return plan._replace(orders=orders)
+            return plan._replace(orders=orders, coarsened_from=plan.orders)
     return plan
 
 

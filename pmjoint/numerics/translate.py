@@ -28,6 +28,7 @@ class Plan(NamedTuple):
 
     With ``mixtures``, each unit has nodes of its own, and its level says how many. ``corrections``
     are then added to the log densities, to cancel the part of the error that every draw shares.
+    ``coarsened_from`` has the accurate orders, if ``orders`` are only good enough for the posterior.
     """
 
     orders: tuple[int, ...]
@@ -35,6 +36,12 @@ class Plan(NamedTuple):
     sites: np.ndarray | None = None
     mixtures: Mixtures | None = None
     corrections: np.ndarray | None = None
+    coarsened_from: tuple[int, ...] | None = None
+
+    @property
+    def accurate_orders(self) -> tuple[int, ...]:
+        """Those that hold each cumulative hazard to its tolerance, as scores and risks need."""
+        return self.coarsened_from or self.orders
 
     def at(self, level: int) -> "Plan":
         return self._replace(levels=np.full(len(self.levels), level), corrections=None)

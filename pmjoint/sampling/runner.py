@@ -122,7 +122,7 @@ class Runner:
             quadrature_bias=quadrature_bias(
                 likelihood, plan, self.program, fit.spread(_CHECKED_DRAWS)
             ),
-            time_orders=list(plan.orders),
+            time_orders=list(plan.accurate_orders),
             modes=len(self.space.fold.modes),
             mass_left_out=self._mass_left_out + self._neglect(),
         )

@@ -25,15 +25,18 @@ def worst_error(spec, tables):
     tables = tables._replace(subjects=tables.subjects.assign(cause=cause))
     spec = spec.replace(hazards=spec.hazards[:1])
     graph = Graph(spec, tables.data(unknown=None), "sampled")
-    design, cohort, x = graph.design, graph.setup.cohort, graph.point()
+    design, cohort, pilot = graph.design, graph.setup.cohort, graph.setup.pilot
     n, (likelihood, plan, _) = len(cohort), graph.planned
-    b, _ = graph.unwhiten(x, np.random.default_rng(1).normal(size=(n, design.n_effects)))
-    vector = graph.vector(x)
+    rng = np.random.default_rng(1)
+    # Scattered as the posterior is: a polynomial's terms, moved one by one, give absurd curves.
+    vector = pilot.parameters + pilot.root @ rng.normal(size=pilot.root.shape[1])
+    whitened = rng.normal(size=(n, design.n_effects))
+    b = pointwise(likelihood.program(plan), likelihood.units.count, vector, whitened).effects
     if isinstance(spec.hazards[0].baseline, pj.Weibull):
         vector[design.slices["a_baseline"][1::2]] = 0.5 - 1
     units = whole(design, cohort)
     at_risk = likelihood._replace(units=units._replace(possible=units.possible & False))
-    program = at_risk.program(at_risk.plan(plan.orders, SAMPLED))
+    program = at_risk.program(at_risk.plan(plan.accurate_orders, SAMPLED))
     actual = -pointwise(program, n, vector, b, NONE, kernel.GIVEN).score
 
     truth = Oracle(design.spec, tables, named_variables(design, vector))
