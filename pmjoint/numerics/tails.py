@@ -47,7 +47,7 @@ def adapted_plan(
 
 def join_plans(plans: list[Plan]) -> Plan:
     """Plans that have mixtures and corrections, for their units end to end."""
-    orders, levels, sites, mixtures, corrections = zip(*plans, strict=True)
+    orders, levels, sites, mixtures, corrections, _ = zip(*plans, strict=True)
     joined = Mixtures(*map(np.concatenate, zip(*mixtures, strict=True)))
     return Plan(
         orders[0],
