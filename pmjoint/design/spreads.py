@@ -10,7 +10,6 @@ import numpy as np
 from pmjoint.data.outliers import is_ordinary, winsorised
 from pmjoint.data.rank import rank_problems
 from pmjoint.design.cohort import Cohort
-from pmjoint.design.drift import Drift
 from pmjoint.design.hazards import HazardDesign
 
 _RISK_SETS = 10
@@ -67,10 +66,9 @@ def at_risk(cohort: Cohort, time: float) -> np.ndarray:
 def covariates_at(
     hazard: HazardDesign, cohort: Cohort, subjects: np.ndarray, time: float
 ) -> np.ndarray:
-    rows = cohort.covariates[hazard.formula][subjects]
     if not hazard.drifts:
-        return rows
-    return rows + Drift(cohort.steps[hazard.formula], subjects).value(np.full(len(subjects), time))
+        return cohort.covariates[hazard.formula][subjects]
+    return cohort.carried(hazard.formula, subjects, np.full(len(subjects), time))
 
 
 def within_strata(rows: np.ndarray, strata: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from pmjoint.numerics.likelihood import NONE, Likelihood, gradient, much_finer, 
 from pmjoint.numerics.program import Program, work
 from pmjoint.numerics.quadrature import ORDERS, n_lattices, n_rules
 from pmjoint.numerics.tails import adapted_plan, calibrated, has_far_modes
-from pmjoint.numerics.totals import Trial, is_safe, lattice_level
+from pmjoint.numerics.totals import WIDE_LATTICE, Trial, is_safe, lattice_level
 from pmjoint.numerics.translate import BARE, FAINT, LATTICE, SAMPLED, Plan
 
 Method = Literal["auto", "sampled", "integrated"]
@@ -25,7 +25,6 @@ _FINEST_MIXTURE = 6  # a gradient keeps every term at every node
 _MIXTURE_BIAS = MAX_BIAS / 2
 _BIAS_POINTS = 6
 _MANY_SUBJECTS = 3_000
-_DEAR_LATTICE = LATTICE + 3
 _DEAR_LEVEL = 2  # from here on a lattice may have fewer nodes
 
 
@@ -116,7 +115,7 @@ def make_plan(
 
 def _thrifty(likelihood: Likelihood, plan: Plan, points: np.ndarray) -> Plan:
     """Coarser time grids, if a plan needs its finest lattices and they do not move the posterior."""
-    if plan.levels.max() < _DEAR_LATTICE or likelihood.design.n_effects == 1:
+    if plan.levels.max() < WIDE_LATTICE or likelihood.design.n_effects == 1:
         return plan
     integrated = np.flatnonzero(plan.levels != SAMPLED)
     some, rules = likelihood.take(integrated), plan.take(integrated)
@@ -142,7 +141,7 @@ def much_finer_plan(plan: Plan, n_effects: int) -> Plan:
     finer = raised(plan, n_effects, 2)
     if n_effects > 1 or plan.mixtures is not None or plan.sites is None:
         return finer
-    levels = np.maximum(finer.levels, _DEAR_LATTICE)
+    levels = np.maximum(finer.levels, WIDE_LATTICE)
     return finer._replace(levels=np.where(plan.levels == SAMPLED, SAMPLED, levels))
 
 

@@ -47,14 +47,13 @@ def adapted_plan(
 
 def join_plans(plans: list[Plan]) -> Plan:
     """Plans that have mixtures and corrections, for their units end to end."""
-    orders, levels, sites, mixtures, corrections, _ = zip(*plans, strict=True)
-    joined = Mixtures(*map(np.concatenate, zip(*mixtures, strict=True)))
+    mixtures = [plan.mixtures for plan in plans]
     return Plan(
-        orders[0],
-        np.concatenate(levels),
-        np.concatenate(sites),
-        joined,
-        np.concatenate(corrections),
+        plans[0].orders,
+        np.concatenate([plan.levels for plan in plans]),
+        np.concatenate([plan.sites for plan in plans]),
+        Mixtures(*map(np.concatenate, zip(*mixtures, strict=True))),
+        np.concatenate([plan.corrections for plan in plans]),
     )
 
 

@@ -15,6 +15,8 @@ from pmjoint.numerics.likelihood import Likelihood
 from pmjoint.numerics.quadrature import n_lattices
 from pmjoint.numerics.translate import LATTICE, Plan
 
+WIDE_LATTICE = LATTICE + 3
+"""From this level on, lattices reach far into the tails, and are dear."""
 _MOST_BIAS = 0.02  # the SD of the total's error over the posterior, in log density
 _MOST_FAR_ERROR = 1.0  # of the total, outside the posterior
 
@@ -42,7 +44,7 @@ def lattice_level(
         near, far = np.split(totals(level) - totals(max(level + 1, LATTICE)), [n_near])
         is_close = abs(near.mean()) <= trial.tolerance * likelihood.units.count
         # A wide lattice is needed only for a skewed integrand, whose far points are mostly absurd.
-        is_wide = level >= LATTICE + 3
+        is_wide = level >= WIDE_LATTICE
         if near.std() <= _MOST_BIAS and (is_wide or (is_close and _are_small(far))):
             return level, True
     return lattices[-1], False

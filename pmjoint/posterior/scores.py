@@ -113,9 +113,8 @@ class _Integrals:
             fit.spread(min(fit.n_draws, _TRIED_DRAWS)),
         )
         self.heavy = bool(heavy_markers(fit.design))
-        if (
-            self.heavy
-        ):  # a corrected rule errs by what varies between draws, which takes more to see
+        if self.heavy:
+            # A corrected rule errs by what varies between draws, which takes more to see.
             self.points = np.r_[most_demanding(some, fit.orders, tried, 8), fit.spread(4)]
         else:
             self.points = np.r_[some.hardest(fit.orders, tried, 3), fit.spread(2)]
