@@ -82,7 +82,8 @@ def _wider(prior: pj.Prior | Scale) -> pj.Prior | Scale:
 
 
 def _widened(block: Block) -> Block:
-    return replace(block, free=[replace(free, prior=_wider(free.prior)) for free in block.free])
+    free = [replace(f, prior=_wider(f.prior), limit=WIDER * f.limit) for f in block.free]
+    return replace(block, free=free)
 
 
 def wide_model(spec: pj.JointSpec, data: pj.JointData) -> pm.Model:
@@ -114,7 +115,8 @@ def fit_one(number: int, priors: str) -> dict:
     assert set(cohort.truth.index) <= set(table.index)
     found = diagnostics(fit) | {name: fit.posterior.attrs[name] for name in ("runs", "effects")}
     found = {name: np.asarray(value).item() for name, value in found.items()}
-    found |= {"seconds": time.process_time() - started, "problems": fit.posterior.attrs["problems"]}
+    found |= {name: fit.posterior.attrs[name] for name in ("problems", "unbounded")}
+    found["seconds"] = time.process_time() - started
     return {"fit": found, "estimates": table.reset_index().to_dict("list")}
 
 
@@ -144,6 +146,7 @@ def _row(fits: pd.DataFrame, estimates: pd.DataFrame) -> dict:
     return {
         "Data sets": len(fits),
         "Unconverged": int((~fits["converged"]).sum()),
+        "Unbounded": int((fits["unbounded"] != "").sum()),
         "Coverage": estimates["covered"].mean(),
         "Largest shift": identified["shift"].max(),
         "Median CPU s": fits["seconds"].median(),

@@ -9,10 +9,13 @@ from pmjoint.build.common import CommonTerms
 from pmjoint.build.pool import Pool
 from pmjoint.build.setup import Setup
 from pmjoint.components.priors import Horseshoe, Prior, Shrinkage, half_normal, pick
-from pmjoint.design.priors import Block, Scale
+from pmjoint.design.priors import WEAK, Block, Free, Scale
 from pmjoint.errors import SpecError
 
 Lines = list[tuple[str, str]]
+
+_CLEARANCE = 2.5  # times an estimate
+_FAR = 2.0  # prior SDs
 
 
 class Requested(NamedTuple):
@@ -47,16 +50,27 @@ def request_block(pool: Pool, setup: Setup, block: Block, common: CommonTerms) -
                 f"~ Normal(0, {prior.name} × its unit), {prior.name} ~ {prior.prior}"
             )
             continue
-        if free.link == "identity":
+        stated = free.stated or str(prior)
+        if (limit := _limit(free, starts[j])) < np.inf:
+            label = f"{group}[{free.label}]"
+            handles.append(pool.tapered(group, label, prior, limit, starts[j], free.unit))
+            stated += f", tapering off by ±{limit:g}"
+        elif free.link == "identity":
             handles.append(pool.real(group, prior, starts[j], free.unit))
         else:
             start = np.exp(starts[j]) if free.link == "rate" else max(starts[j] + 1, 0.05)
             handles.append(pool.positive(group, prior, start, free.power))
         common.note(block, j, handles[-1])
-        lines[free.label] = f"~ {free.stated or prior}"
+        lines[free.label] = f"~ {stated}"
     names = [scale.name for scale in scales]
     names = [name + f"_{j + 1}" * (name in names[:j]) for j, name in enumerate(names)]
     return Requested(handles, dict(zip(names, scales.values(), strict=True)), list(lines.items()))
+
+
+def _limit(free: Free, estimate: float) -> float:
+    """Never near the pilot's estimate, and none if the prior would not reach it anyway."""
+    limit = max(free.limit, _CLEARANCE * abs(estimate))
+    return float(f"{limit:.2g}") if limit < _FAR * WEAK * free.unit else np.inf
 
 
 def _group(setup: Setup, block: Block, index: int) -> str:

@@ -127,6 +127,7 @@ def add_likelihood(
     }
     record["orders"] = plan.accurate_orders
     record |= {"description": sections, "priors": parameters.stated_priors}
+    record["limits"] = parameters.limits
     _add_constant(RECORD, encode(record))
     description = Description(sections)
     model.str_repr = lambda *args, **kwargs: repr(description)

@@ -25,6 +25,7 @@ class Parameters(NamedTuple):
     named: list[Any]
     sections: list[tuple[str, Lines]]
     stated_priors: list[list[Any]]
+    limits: list[list[Any]]
 
 
 @double_precision()
@@ -82,7 +83,8 @@ def add_parameters(setup: Setup) -> Parameters:
     for request in requests.values():
         for name, handle in request.scales.items():
             pm.Deterministic(name, pool.values[int(pool.at(handle))])
-    return Parameters(vector, model.deterministics[n_earlier:], sections, pool.stated_priors())
+    named = model.deterministics[n_earlier:]
+    return Parameters(vector, named, sections, pool.stated_priors(), pool.limits())
 
 
 def _coordinates(pool: Pool, block: Block, request: Requested) -> np.ndarray:

@@ -15,7 +15,7 @@ import pytensor
 import pytensor.tensor as pt
 
 from pmjoint.components.base import to_record
-from pmjoint.components.priors import BOUNDED, POSITIVE, REAL, Prior
+from pmjoint.components.priors import BOUNDED, POSITIVE, REAL, Prior, normal
 from pmjoint.errors import SpecError
 
 PYTHON = pytensor.compile.Mode(linker="py", optimizer=None)
@@ -23,6 +23,7 @@ PYTHON = pytensor.compile.Mode(linker="py", optimizer=None)
 ZERO, ONE = -1, -2
 """Handles of the two constants."""
 _JITTER = 0.1  # of a natural unit: how far PyMC's jitter of ±1 moves a start
+_NO_LIMIT = 2.0**200  # a power of two, so that dividing by it rounds nothing
 _AFFINE = {"Cauchy": ("alpha", "beta"), "Laplace": ("mu", "b"), "Logistic": ("mu", "s")}
 
 
@@ -63,13 +64,22 @@ class _Drawn(NamedTuple):
 
 
 class _Normal(NamedTuple):
-    """Normal(mean, scale × unit), where ``scale`` is a handle, or a horseshoe's (τ, λ, slab)."""
+    """Normal(mean, scale × unit), where ``scale`` is a handle, or a horseshoe's (τ, λ, slab).
+
+    The quantity is ``limit × tanh(that / limit)``.
+    """
 
     mean: float
     scale: Any
     unit: float
     information: float
     pull: float
+    limit: float = _NO_LIMIT
+
+    def centre_and_step(self) -> tuple[float, float]:
+        """With no estimated scale, it is ``centre + step × raw``."""
+        step = self.unit / np.sqrt(1 + self.information * self.unit**2)
+        return self.mean + self.pull * step**2, step
 
 
 def _location_scale(prior: Prior) -> tuple[str, str, dict[str, float]]:
@@ -97,6 +107,7 @@ class Pool:
 
     _items: list[_Drawn | _Normal] = field(default_factory=list)
     _stated: list[tuple[str, int, Prior, float]] = field(default_factory=list)
+    _tapered: dict[int, str] = field(default_factory=dict)
 
     def _add(self, item: _Drawn | _Normal) -> int:
         self._items.append(item)
@@ -117,6 +128,22 @@ class Pool:
         values[location], values[scale] = (values[location] - start) / step, values[scale] / step
         standard = prior if prior.distribution == "Flat" else Prior(prior.distribution, values)
         return self._add(_Drawn(standard, 0.0, False, start, step))
+
+    def tapered(
+        self, group: str, label: str, prior: Prior, limit: float, start: float, unit: float
+    ) -> int:
+        """As flat around zero as that normal prior, but with no mass beyond ±``limit``."""
+        # The 2 undoes the curvature of tanh's Jacobian.
+        sd = (prior.parameters["sigma"] ** -2 + 2 * limit**-2) ** -0.5
+        handle = self.real(group, normal(0, sd), limit * np.arctanh(start / limit), unit)
+        self._items[handle] = self._normal(handle)._replace(limit=limit)
+        self._tapered[handle] = label
+        return handle
+
+    def _normal(self, handle: int) -> _Normal:
+        item = self._items[handle]
+        assert isinstance(item, _Normal)
+        return item
 
     def positive(self, group: str, prior: Prior, start: float, power: float = 1.0) -> int:
         """A quantity whose ``power`` has the prior: 2 for an SD with a prior on its variance."""
@@ -165,9 +192,9 @@ class Pool:
                 positive += handles
         self._order = [ZERO, ONE, *positive]
         parts = [(pt.exp(log), size) for log, size in logs]
-        if normal := [h for h, item in enumerate(self._items) if isinstance(item, _Normal)]:
-            reals.append((self._normals(normal, joined([0, 1], parts)), len(normal)))
-        self._order += [*real, *normal]
+        if normals := [h for h, item in enumerate(self._items) if isinstance(item, _Normal)]:
+            reals.append((self._normals(normals, joined([0, 1], parts)), len(normals)))
+        self._order += [*real, *normals]
         self._logs = {handle: len(self._order) + j for j, handle in enumerate(positive)}
         self.values = joined([0, 1], [*parts, *reals, *logs])
         self.size = len(self._order) + len(positive)
@@ -213,7 +240,8 @@ class Pool:
         With no information that is the non-centred form and with much the centred one, so neither
         kind of funnel arises.
         """
-        mean, scale, unit, information, pull = zip(*(self._items[h] for h in handles), strict=True)
+        items = (self._items[handle] for handle in handles)
+        mean, scale, unit, information, pull, limit = zip(*items, strict=True)
         sds = scales[datum(self.at([s[0] if isinstance(s, tuple) else s for s in scale]), int)]
         if any(isinstance(s, tuple) for s in scale):
             local, slab = zip(
@@ -227,7 +255,8 @@ class Pool:
         shift = datum(pull) * sds / ratio
         raw = self._register("Normal", handles, lambda name: pm.Normal(name, -shift, ratio))
         raw.tag.start = np.zeros(len(handles)), 1.0
-        return datum(mean) + sds / ratio * (raw + shift)
+        limits = datum(limit)
+        return limits * pt.tanh((datum(mean) + sds / ratio * (raw + shift)) / limits)
 
     def stated_priors(self) -> list[list[Any]]:
         """For power scaling: [group, prior, raw variable, index, centre, step, power], such that
@@ -236,11 +265,20 @@ class Pool:
         for group, handle, prior, power in self._stated:
             item = self._items[handle]
             if isinstance(item, _Normal):
-                spread = item.unit / np.sqrt(1 + item.information * item.unit**2)
-                affine = [item.mean + item.pull * spread**2, spread, 1.0]
+                affine = [*item.centre_and_step(), 1.0]
             elif group == "effect_corr":
                 affine = [0.0, 1.0, 1.0]
             else:
                 affine = [item.centre, item.step, item.power * power]
             rows.append([group, to_record(prior), *self._raw[handle], *map(float, affine)])
+        return rows
+
+    def limits(self) -> list[list[Any]]:
+        """[label, raw variable, index, centre, step] for each tapered quantity, which has come
+        ``tanh(centre + step × raw)`` of the way to its limit."""
+        rows = []
+        for handle, label in self._tapered.items():
+            item = self._normal(handle)
+            affine = [float(value / item.limit) for value in item.centre_and_step()]
+            rows.append([label, *self._raw[handle], *affine])
         return rows

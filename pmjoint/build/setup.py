@@ -11,13 +11,19 @@ from pmjoint.design.baseline_priors import baseline_block
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.effects import EffectStructure, effect_structure
 from pmjoint.design.extra_priors import family_blocks, masking_block
-from pmjoint.design.hazard_priors import hazard_block
+from pmjoint.design.hazard_priors import hazard_block, with_limits
 from pmjoint.design.learning import learn
 from pmjoint.design.marker_priors import marker_block
 from pmjoint.design.model import Design
 from pmjoint.design.priors import Block
 from pmjoint.design.variables import cholesky_factor
-from pmjoint.numerics.features import Spreads, spreads_at_risk, spreads_in_population
+from pmjoint.numerics.features import (
+    Spreads,
+    fitted_curves,
+    spreads_at_risk,
+    spreads_in_population,
+    unseen_spreads,
+)
 from pmjoint.numerics.likelihood import Likelihood
 from pmjoint.numerics.pilot import Pilot, pilot_fit, rough_orders, stand_in
 from pmjoint.numerics.units import from_entry
@@ -53,8 +59,15 @@ def prepare(spec: JointSpec, data: JointData) -> Setup:
     guessed = spreads_in_population(design, cohort, structure.guess)
     setup = piloted(design, cohort, _blocks(design, cohort, guessed), structure)
     refuse_noiseless(design, setup.pilot.parameters)
-    found = spreads_at_risk(design, cohort, setup.pilot.parameters, rough_orders(design), guessed)
+    if not any(hazard.links for hazard in design.hazards):
+        return setup
+    curves = fitted_curves(design, cohort, setup.pilot.parameters, rough_orders(design))
+    found = spreads_at_risk(design, cohort, curves, guessed)
     blocks = setup.blocks | _hazard_blocks(design, cohort, found)
+    for k, hazard in enumerate(design.hazards):
+        if hazard.links:
+            unseen = unseen_spreads(design, k, cohort, curves, setup.pilot_cholesky)
+            blocks[f"{hazard.slug}_coef"] = with_limits(blocks[f"{hazard.slug}_coef"], unseen)
     if any(_was_held_back(setup, block) for block in blocks.values()):
         setup = piloted(design, cohort, blocks, structure, setup.pilot)
     return replace(setup, blocks=blocks)

@@ -28,6 +28,9 @@ from pmjoint.design.priors import (
 from pmjoint.design.spreads import covariate_spreads, event_times, spreads
 from pmjoint.errors import SpecError
 
+MOST_FRAILTY = 2.0
+"""An SD of log hazards, at which subjects with the same visits differ 2,500-fold (95% range)."""
+
 
 def hazard_block(design: Design, cause: int, cohort: Cohort, feature_spreads: np.ndarray) -> Block:
     """The covariates' coefficients, then the associations.
@@ -75,6 +78,20 @@ def hazard_block(design: Design, cause: int, cohort: Cohort, feature_spreads: np
     )
 
 
+def with_limits(block: Block, unseen: np.ndarray) -> Block:
+    """Limit each default prior of an association, given the ``unseen`` spread of its term.
+
+    The part of a feature that visits cannot show acts as a frailty. Data hardly tell a huge frailty
+    from a modest one, if all other coefficients grow with it. Those then range so widely that
+    without a limit it would take most of the posterior.
+    """
+    free = list(block.free)
+    for j, spread in enumerate(unseen, len(free) - len(unseen)):
+        if spread and not free[j].is_given:
+            free[j] = replace(free[j], limit=MOST_FRAILTY / spread)
+    return replace(block, free=free)
+
+
 def _shared_free(link: LinkDesign, units: np.ndarray, given: list[Any]) -> list[Free]:
     star = pick(link.link.priors, "star", link.labels)
     if any(own and isinstance(prior, Shrinkage) for own, prior in zip(star, given, strict=True)):
@@ -107,7 +124,7 @@ def _curve_free(
         prior = only_prior(association.priors, "smoothing", smoothing_prior(unit))
         scale = Scale(f"{hazard.slug}_association_{link.terms[0]}_smoothing", prior)
         main = replace(main, label=f"{main.label} on average")
-        main = replace(main, prior=given) if isinstance(given, Prior) else main
+        main = replace(main, prior=given, is_given=True) if isinstance(given, Prior) else main
         curves = hazard.varying_basis(association, over_follow_up(hazard, cohort)) @ directions
         free = smooth_free(f"{association.label()} ", main, curves, sds, scale, unit)
         centring[:size, :size] = np.linalg.inv(directions)

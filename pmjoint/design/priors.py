@@ -36,7 +36,8 @@ class Free:
     """One free coordinate. ``unit`` is its natural size, and ``start`` a first guess.
 
     The prior is on ``exp`` of the coordinate if ``link`` is "rate", and on one more than it if
-    "shape". With ``effect`` set, the prior is on the α* of that random effect.
+    "shape". With ``effect`` set, the prior is on the α* of that random effect. A normal prior
+    with a ``limit`` tapers to nothing at that distance from zero.
     """
 
     label: str
@@ -48,6 +49,7 @@ class Free:
     stated: str = ""  # the prior in words, where several coordinates make it up together
     is_given: bool = False
     power: int = 1  # the prior of a "rate" is on this power of it
+    limit: float = np.inf
 
 
 @dataclass(frozen=True)

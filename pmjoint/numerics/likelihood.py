@@ -98,6 +98,12 @@ class Likelihood(NamedTuple):
             [pointwise(program, self.units.count, p, NONE, offsets)[column] for p in points]
         )
 
+    def totals(self, plan: Plan, points: np.ndarray) -> np.ndarray:
+        """The log likelihood at each point, with the effects integrated out."""
+        program, offsets = self.program(plan), self.unit_offsets(self.offsets)
+        densities = (pointwise(program, self.units.count, p, NONE, offsets).density for p in points)
+        return np.array([density @ self.units.sign for density in densities])
+
     def sites(
         self, program: Program, parameters: np.ndarray, modes: np.ndarray = NONE
     ) -> np.ndarray | None:

@@ -139,14 +139,16 @@ class _Coordinates:
 
     def density(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         (parameters, diagonal), standard = self._expanded(point), (point - self.mean) / self.sd
-        if (point[self.shapes] <= -1).any():  # a Weibull hazard that cannot be integrated
+        if ((shapes := point[self.shapes] + 1) <= 0).any():  # no Weibull hazard has such a shape
             return -np.inf, np.zeros(len(point))
         value, change, *_ = gradient(self.program, parameters)
         with np.errstate(all="ignore"):
             change[self.entries] = change[self.entries] @ self.guess.T
             change[self.entries.diagonal()] *= diagonal
             slope = change[self.positions] @ self.mixing - standard / self.sd
-            return value - standard @ standard / 2, slope
+            # On the age scale the data may favour a shape below zero. This keeps the mode off that wall.
+            slope[self.shapes] += 1 / shapes
+            return value - standard @ standard / 2 + np.log(shapes).sum(), slope
 
 
 def _allow_for_entry(

@@ -7,10 +7,10 @@ import numpy as np
 from pmjoint.errors import SpecError
 from pmjoint.numerics.likelihood import NONE, Likelihood, gradient, much_finer, pointwise
 from pmjoint.numerics.program import Program, work
-from pmjoint.numerics.quadrature import ORDERS, n_lattices, n_rules
+from pmjoint.numerics.quadrature import N_DENSE, ORDERS, n_lattices, n_rules
 from pmjoint.numerics.tails import adapted_plan, calibrated, has_far_modes
 from pmjoint.numerics.totals import WIDE_LATTICE, Trial, is_safe, lattice_level
-from pmjoint.numerics.translate import BARE, FAINT, LATTICE, SAMPLED, Plan
+from pmjoint.numerics.translate import BARE, DENSE, FAINT, LATTICE, SAMPLED, Plan
 
 Method = Literal["auto", "sampled", "integrated"]
 
@@ -65,9 +65,12 @@ def make_plan(
     if is_divisor.any() and sited.sites is not None:
         divisors = np.flatnonzero(is_divisor)
         cheaper = [FAINT, BARE] if sited.mixtures is None and q <= MAX_INTEGRATED_EFFECTS else []
-        sampled_levels[divisors] = lattice_level(
+        level, is_found = lattice_level(
             likelihood.take(divisors), sited.take(divisors), trial, cheaper
-        )[0]
+        )
+        # If no rule holds at the pilot's points, those are more likely at fault. Draws will tell.
+        is_doubtful = not is_found and root is not None
+        sampled_levels[divisors] = min(level, WIDE_LATTICE) if is_doubtful else level
 
     def integrate(units: np.ndarray) -> tuple[Plan, bool]:
         """A plan that integrates those units too, and whether it is as accurate as was asked."""
@@ -91,13 +94,13 @@ def make_plan(
 
     subjects = np.flatnonzero(~is_divisor)
     if method == "integrated":
-        return _thrifty(likelihood, integrate(subjects)[0], spread)
+        return thrifty(likelihood, integrate(subjects)[0], spread)
     is_stuck = np.zeros(len(subjects), bool)
     if sited.mixtures is not None and method == "auto":
         is_stuck = has_far_modes(sited.mixtures)[subjects]
     sampled = integrate(subjects[is_stuck])[0]
     if method == "sampled" or q > MAX_INTEGRATED_EFFECTS or root is None:
-        return _thrifty(likelihood, sampled, spread)
+        return thrifty(likelihood, sampled, spread)
 
     def cost(plan: Plan) -> float:
         return _INTEGRATED_STEPS * gradient_cycles(likelihood.program(plan), 0)
@@ -109,20 +112,20 @@ def make_plan(
     if cost(cheapest) <= sampled_cost:
         integrated, accurate = integrate(subjects)
         if accurate and cost(integrated) < sampled_cost:
-            return _thrifty(likelihood, integrated, spread)
-    return _thrifty(likelihood, sampled, spread)
+            return thrifty(likelihood, integrated, spread)
+    return thrifty(likelihood, sampled, spread)
 
 
-def _thrifty(likelihood: Likelihood, plan: Plan, points: np.ndarray) -> Plan:
+def thrifty(likelihood: Likelihood, plan: Plan, points: np.ndarray) -> Plan:
     """Coarser time grids, if a plan needs its finest lattices and they do not move the posterior."""
     if plan.levels.max() < WIDE_LATTICE or likelihood.design.n_effects == 1:
         return plan
     integrated = np.flatnonzero(plan.levels != SAMPLED)
     some, rules = likelihood.take(integrated), plan.take(integrated)
-    exact = some.values(rules, points) @ some.units.sign
+    exact = some.totals(rules, points)
     for order in ORDERS[2:]:
         orders = tuple(min(order, own) for own in plan.orders)
-        totals = some.values(rules._replace(orders=orders), points) @ some.units.sign
+        totals = some.totals(rules._replace(orders=orders), points)
         if np.std(totals - exact) <= MAX_BIAS / 10:
             return plan._replace(orders=orders, coarsened_from=plan.orders)
     return plan
@@ -132,6 +135,7 @@ def raised(plan: Plan, n_effects: int, steps: int) -> Plan:
     """The same sites, with each integrated unit's rule so many levels finer, as far as rules go."""
     top = n_rules(n_effects) - 1 if plan.mixtures is None else _FINEST_MIXTURE
     tops = np.where(plan.levels >= LATTICE, LATTICE + n_lattices(n_effects) - 1, top)
+    tops = np.where(plan.levels >= DENSE, DENSE + N_DENSE - 1, tops)
     finer = np.maximum(np.minimum(np.maximum(plan.levels, 0) + steps, tops), plan.levels)
     return plan._replace(levels=np.where(plan.levels == SAMPLED, SAMPLED, finer))
 

@@ -26,6 +26,9 @@ _LATTICES = (
     (0.6, 11.0),
     (0.45, 12.0),
 )
+# For nodes that the hazards do not move: the integrand is then steep, and never far out.
+_DENSE = ((1.2, 5.2), (1.0, 5.5), (0.82, 5.7), (0.67, 5.9), (0.54, 6.2), (0.42, 6.6), (0.3, 7.0))
+N_DENSE = len(_DENSE)
 
 
 @cache
@@ -192,7 +195,16 @@ def staggered_rule(q: int, level: int, turn: int) -> np.ndarray:
     """
     if q > 3:
         return mirrored_rule(q, _sizes(q)[1] * 2**level, turn)
-    spacing, radius = (_LINES if q == 1 else _LATTICES)[level]
+    return _lattice(q, *(_LINES if q == 1 else _LATTICES)[level], turn)
+
+
+@cache
+def dense_rule(q: int, level: int, turn: int) -> np.ndarray:
+    """A staggered rule for one or two effects, whose levels get finer rather than wider."""
+    return _lattice(q, *(_LINES if q == 1 else _DENSE)[level], turn)
+
+
+def _lattice(q: int, spacing: float, radius: float, turn: int) -> np.ndarray:
     reach = int(radius / spacing) + 1
     cells = np.indices((2 * reach + 1,) * q).reshape(q, -1).T - reach
     # Each two turns mirror each other, and the pairs spread evenly over a cell.

@@ -9,7 +9,7 @@ from pmjoint.design.model import Design
 from pmjoint.numerics import program as pg
 from pmjoint.numerics.lanes import WIDTH
 from pmjoint.numerics.mixtures import Mixtures
-from pmjoint.numerics.quadrature import effect_rule, ragged, staggered_rule, time_grid
+from pmjoint.numerics.quadrature import dense_rule, effect_rule, ragged, staggered_rule, time_grid
 from pmjoint.numerics.units import Units
 from pmjoint.numerics.write_hazards import HazardWriter
 from pmjoint.numerics.write_markers import MarkerWriter
@@ -20,6 +20,8 @@ FAINT, BARE = -2, -1
 """Levels with no site, for units whose outcome says little: a cheaper rule, and level 0's."""
 LATTICE = 100
 """This level and the next few are ever finer rules that are staggered from block to block."""
+DENSE = 200
+"""Likewise, for ``dense_rule``."""
 _TURNS = 64
 
 
@@ -109,6 +111,8 @@ def translate(
 def _rule(q: int, level: int, turn: int) -> np.ndarray:
     if level == SAMPLED:
         return np.empty((0, q + 1))
+    if level >= DENSE:
+        return dense_rule(q, level - DENSE, turn)
     if level >= LATTICE:
         return staggered_rule(q, level - LATTICE, turn)
     return effect_rule(q, min(level + 1, 0) if level < 0 else level)

@@ -10,6 +10,7 @@ import pymc as pm
 import xarray as xr
 
 from pmjoint.numerics.planning import MAX_BIAS, MAX_INTEGRATED_EFFECTS
+from pmjoint.sampling import reweighting
 from pmjoint.sampling.checks import (
     MAX_RHAT,
     MIN_ESS,
@@ -72,12 +73,12 @@ class _Faults(NamedTuple):
     """The chains strayed so far apart that their draws say nothing about the posterior."""
 
     @classmethod
-    def of(cls, fit: xr.DataTree, request: Request) -> Self:
+    def of(cls, fit: xr.DataTree, request: Request, most_bias: float) -> Self:
         attrs = fit["posterior"].attrs
         return cls(
             is_slow=_mixing(attrs) < 1 and not request.draws,
             is_divergent=bool(attrs["divergences"]),
-            is_coarse=not attrs["quadrature_bias"] <= MAX_BIAS,
+            is_coarse=not attrs["quadrature_bias"] <= most_bias,
             is_lost=bool(attrs["max_r_hat"] > _LOST_RHAT),
         )
 
@@ -92,6 +93,7 @@ class _Attempts:
     runs: int = 0
     replans: int = 0
     has_tried_switching: bool = False
+    has_failed_reweighting: bool = False
     first_cycles: float = 0.0
     allowance: float = 0.0
 
@@ -116,7 +118,12 @@ class _Attempts:
     def retry(self) -> bool:
         """Run again in the way that the last run calls for. Returns whether any way was left."""
         fit = self.fits[-1]
-        faults = _Faults.of(fit, self.runner.request)
+        may_reweight = self.runner.can_reweight and not self.has_failed_reweighting
+        most_bias = reweighting.MOST_BIAS if may_reweight else MAX_BIAS
+        faults = _Faults.of(fit, self.runner.request, most_bias)
+        if not any(faults) and fit["posterior"].attrs["quadrature_bias"] > MAX_BIAS:
+            self._reweight()
+            return True
         is_only_slow = faults == _Faults(is_slow=True)
         if is_only_slow and _more_would_do(fit):
             self.run(extend=True)
@@ -130,6 +137,13 @@ class _Attempts:
             return False
         return True
 
+    def _reweight(self) -> None:
+        fit = self.runner.reweighted(self.fits[-1])
+        if fit is not None and fit["posterior"].attrs["quadrature_bias"] <= MAX_BIAS:
+            self.fits[-1] = fit
+        else:
+            self.has_failed_reweighting = True
+
     def _can_afford_more(self, fit: xr.DataTree) -> bool:
         """Whether chains that go on as they are would pass within the longest allowance."""
         runner, posterior = self.runner, fit["posterior"]
@@ -141,6 +155,8 @@ class _Attempts:
 
     def _remedy(self, fit: xr.DataTree, faults: _Faults) -> bool:
         runner = self.runner
+        if self.runs == 1 and _mixing(fit["posterior"].attrs) < _CLOSE and self._scout():
+            return True
         if faults.is_coarse and self.replans < _MOST_REPLANS:
             # Coarse nodes make chains diverge too, so only the first run's steps are blamed as well.
             if self.runs == 1:
@@ -154,6 +170,7 @@ class _Attempts:
             if plan is None or runner.cost_ratio(plan) > _DEAREST_REPLAN:
                 plan = runner.finer_plan()
             runner.adopt(plan)
+            self.has_failed_reweighting = False
             return True
         # Sampled effects are what usually slows chains. Integrated ones are given up last.
         if runner.method == "sampled":
@@ -164,6 +181,19 @@ class _Attempts:
         return self._change_steps(faults) or (
             is_unsound and not runner.request.nuts and self._switch(fit)
         )
+
+    def _scout(self) -> bool:
+        """Explore cheaply, since a run that hardly mixed cannot show what the next one needs."""
+        runner = self.runner
+        is_whitened = _first_settings(runner) != "plain"
+        if runner.request.draws or runner.request.nuts or not is_whitened:
+            return False
+        plan = runner.scouting_plan()
+        if plan is None or runner.cost_ratio(plan) > _DEAREST_SWITCH:
+            return False
+        runner.adopt(plan)
+        self.settings = "steady"
+        return True
 
     def _change_steps(self, faults: _Faults) -> bool:
         remedies = _IF_DIVERGENT if faults.is_divergent else _IF_SLOW if faults.is_slow else {}
@@ -255,7 +285,7 @@ def _mixing(attrs: Mapping[Any, Any]) -> float:
 
 def _soundness(fit: xr.DataTree) -> tuple[bool, bool, bool, float, int]:
     attrs = fit["posterior"].attrs
-    is_accurate = bool(attrs["quadrature_bias"] <= MAX_BIAS)
+    is_accurate = bool(attrs["quadrature_bias"] <= reweighting.MOST_BIAS)
     return (
         not attrs["partial"],
         not attrs["problems"],

@@ -18,6 +18,7 @@ from pmjoint.sampling.modes import may_swap
 MAX_RHAT = 1.01
 MIN_ESS = 400
 _MOST_MASS_LEFT_OUT = 0.03
+_NEAR_LIMIT = 0.75  # of the way to it, where the taper has taken an eighth off the prior's density
 SWAPS = "So few causes are known that they can swap roles"
 SWAP_ADVICE = "Merge some causes, or give priors that tell them apart."
 _INTERRUPTED = "Sampling was interrupted, so this fit is partial."
@@ -48,6 +49,7 @@ def diagnose(
         min_ess_bulk=table["ess_bulk"].min(),
         min_ess_tail=table["ess_tail"].min(),
         divergences=divergences,
+        unbounded=", ".join(_unbounded(fit)),
     )
     problems = [_INTERRUPTED] if partial else []
     if idata["posterior"].sizes["chain"] < 2:
@@ -76,6 +78,16 @@ def diagnose(
             f"keywords, so the draws may show only one way. {SWAP_ADVICE}"
         )
     attrs["problems"] = " ".join(problems)
+
+
+def _unbounded(fit: Fit) -> list[str]:
+    """The associations whose 95% interval runs on to where the default prior tapers off."""
+    found = []
+    for label, raw, index, centre, step in fit.record["limits"]:
+        shares = np.tanh(centre + step * fit.values(raw)[..., index])
+        if np.abs(np.quantile(shares, [0.025, 0.975])).max() > _NEAR_LIMIT:
+            found.append(label)
+    return found
 
 
 def _may_swap(fit: Fit) -> bool:

@@ -9,8 +9,9 @@ import xarray as xr
 
 from pmjoint.build.model import Planned, program_inputs
 from pmjoint.errors import PmjointError
-from pmjoint.numerics import optimise
+from pmjoint.numerics import loose, optimise
 from pmjoint.numerics.planning import (
+    MAX_BIAS,
     Method,
     gradient_cycles,
     make_plan,
@@ -21,7 +22,7 @@ from pmjoint.numerics.planning import (
 from pmjoint.numerics.program import Program, work
 from pmjoint.numerics.translate import Plan
 from pmjoint.posterior.fit import Fit
-from pmjoint.sampling import modes
+from pmjoint.sampling import modes, reweighting
 from pmjoint.sampling.assembly import assemble, users_variables
 from pmjoint.sampling.bend import free_rates
 from pmjoint.sampling.checks import diagnose
@@ -31,7 +32,8 @@ from pmjoint.sampling.memory import refuse_too_large
 from pmjoint.sampling.nuts import Run, failure, run_nuts
 from pmjoint.sampling.space import Space
 
-_CHECKED_DRAWS, _TRIED_DRAWS = 12, 60
+_CHECKED_DRAWS, _TRIED_DRAWS, _LOOSE_DRAWS = 12, 60, 30
+_REWEIGHTING_STRICTNESS = 25.0
 
 
 class Request(NamedTuple):
@@ -111,24 +113,39 @@ class Runner:
                 stats=stats.assign_coords(draw=range(points.shape[1])),
             )
         self.last = run._replace(seconds=self._seconds)
-        return self._checked(assemble(self.model, space, self.last), run.interrupted)
+        return self._checked(self.last, self.planned.plan)
 
-    def _checked(self, idata: xr.DataTree, interrupted: bool) -> xr.DataTree:
-        fit, (likelihood, plan, _) = Fit(idata), self.planned
-        likelihood = likelihood._replace(offsets=fit.typical_offsets)
+    @property
+    def can_reweight(self) -> bool:
+        return self.method == "integrated" and not self.planned.likelihood.offsets.size
+
+    def reweighted(self, idata: xr.DataTree) -> xr.DataTree | None:
+        """The last run, whose fit is ``idata``, as it would have been under accurate rules."""
+        assert self.last is not None
+        likelihood, used, _ = self.planned
+        accurate = self.plan_for(idata, "integrated", _REWEIGHTING_STRICTNESS)
+        weights = reweighting.log_weights(likelihood, used, accurate, Fit(idata).parameters)
+        self.cycles += weights.size * work(likelihood.program(accurate)) / 2
+        run = reweighting.resampled(self.last, weights, self.rng)
+        return None if run is None else self._checked(run, accurate)
+
+    def _checked(self, run: Run, plan: Plan) -> xr.DataTree:
+        idata, is_reweighted = assemble(self.model, self.space, run), plan is not self.planned.plan
+        fit = Fit(idata)
+        likelihood = self.planned.likelihood._replace(offsets=fit.typical_offsets)
         self.planned = self.planned._replace(likelihood=likelihood)
+        program = likelihood.program(plan) if is_reweighted else self.program
         idata["posterior"].attrs.update(
             effects=self.method,
-            quadrature_bias=quadrature_bias(
-                likelihood, plan, self.program, fit.spread(_CHECKED_DRAWS)
-            ),
+            quadrature_bias=quadrature_bias(likelihood, plan, program, fit.spread(_CHECKED_DRAWS)),
+            reweighted=int(is_reweighted),
             time_orders=list(plan.accurate_orders),
             modes=len(self.space.fold.modes),
             mass_left_out=self._mass_left_out + self._neglect(),
         )
         # The search holds the user's own terms still, so it cannot swap those.
         has_searched = self.space.can_whiten and not fit.record["added_terms"]
-        diagnose(idata, users_variables(self.model), interrupted, has_searched)
+        diagnose(idata, users_variables(self.model), run.interrupted, has_searched)
         return idata
 
     def _neglect(self) -> float:
@@ -175,7 +192,12 @@ class Runner:
         hardest = likelihood.hardest(self.planned.plan.orders, fit.spread(_TRIED_DRAWS), 2)
         # Given no covariance, "auto" samples all but the subjects whose modes are far apart.
         method = "auto" if method == "sampled" and self.planned.may_switch else method
-        return make_plan(likelihood, fit.centre, np.r_[hardest, fit.spread(8)], method, strict)
+        plan = make_plan(likelihood, fit.centre, np.r_[hardest, fit.spread(8)], method, strict)
+        if method != "integrated" or not loose.suits(likelihood):
+            return plan
+        draws, bias = fit.spread(_LOOSE_DRAWS), MAX_BIAS / 2 / max(strict / 10, 1)
+        other = loose.loose_plan(likelihood, plan.accurate_orders, fit.centre, draws, bias)
+        return other or plan
 
     def cost_ratio(self, plan: Plan) -> float:
         """Of a gradient under that plan, to one under the present plan."""
@@ -185,6 +207,16 @@ class Runner:
         self.planned = self.planned._replace(plan=plan)
         self.space.data = self._data_with(self.planned.likelihood.program(plan))
         self._size_effects()
+
+    def scouting_plan(self) -> Plan | None:
+        """Cheap rules that hold over a wide posterior, if the model has any."""
+        likelihood, plan, may_switch = self.planned
+        may_integrate = self.method == "integrated" or (
+            may_switch and self.request.backend == "numba"
+        )
+        if not (may_integrate and loose.suits(likelihood)):
+            return None
+        return loose.rough_plan(likelihood, plan.orders, self.space.starting_parameters())
 
     def finer_plan(self) -> Plan:
         return much_finer_plan(self.planned.plan, self.planned.likelihood.design.n_effects)

@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 from pmjoint.arguments import choose, require_count, require_kind
 from pmjoint.build.pool import double_precision
 from pmjoint.design.record import RECORD
-from pmjoint.errors import ConvergenceWarning, FitError, SpecError
+from pmjoint.errors import ConvergenceWarning, DataWarning, FitError, SpecError
 from pmjoint.posterior.fit import Fit
 from pmjoint.posterior.scores import add_log_likelihood
 from pmjoint.sampling.assembly import add_users_densities, users_variables
@@ -101,4 +101,12 @@ def sample(
             add_problem(idata, str(error))
     if (problems := idata["posterior"].attrs["problems"]) and WARN.get():
         warnings.warn(problems, ConvergenceWarning, stacklevel=3)
+    if (unbounded := idata["posterior"].attrs["unbounded"]) and WARN.get():
+        warnings.warn(
+            f"The data do not bound {unbounded}: the interval ends where the default prior does, and "
+            "the hazard's other coefficients grow with it. The visits say too little about what it "
+            "reads. Use a simpler association, or give it a prior that you can defend.",
+            DataWarning,
+            stacklevel=3,
+        )
     return idata

@@ -20,6 +20,7 @@ _MOST_WHITENED = 1_500
 _MOST_FLOWED = 150
 _SEED = 7_340_591_826  # not one that users simulate with, or the effects would equal a covariate
 _LOOSE = 0.1  # the posterior SD of a log scale beyond which its skew may matter
+_DEEPEST_START = 3.0  # in log density for each dimension; a normal posterior's starts are 0.75 down
 _MOST_DRIFT = 10.0  # in log density: a bend that moves the mode's by more has gone wrong
 
 
@@ -207,7 +208,19 @@ class Space:
             centre, root, _ = self.fold.modes[0]
             z[:p] = np.linalg.solve(root, self.given[:p] - centre) + z[:p] / 100
             z[p:kept] = self.given[p:] + (z[p:kept] - self.start[p:]) / 100
+        elif self.can_whiten:
+            z[:p] *= self._share_within_reach(z)
         return z
+
+    def _share_within_reach(self, z: np.ndarray) -> float:
+        """How much of a start's distance to keep. A chain never climbs out of an absurd one."""
+        p = self.n_whitened
+
+        def height(share: float) -> float:
+            return self.log_density(np.r_[share * z[:p], z[p:]])[0]
+
+        lowest = height(0.0) - _DEEPEST_START * p
+        return next((share for share in 0.7 ** np.arange(8) if height(share) > lowest), 0.05)
 
     def values(self, points: np.ndarray) -> dict[str, np.ndarray]:
         """The value variables at points (draw, kept dimension)."""
@@ -218,6 +231,9 @@ class Space:
         """The likelihood's vector there."""
         bent = self.bend.apply(mode.centre)[0]
         return self._parameters(np.r_[bent, self.start[self.n_whitened :]][None])[0]
+
+    def starting_parameters(self) -> np.ndarray:
+        return self._parameters(self.start[None])[0]
 
     def _parameters(self, points: np.ndarray) -> np.ndarray:
         return evaluate_variables(self.model, [likelihood_input(self.model)], self._named(points))[

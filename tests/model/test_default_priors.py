@@ -15,7 +15,8 @@ from pmjoint.design.spreads import spreads
 from pmjoint.design.variables import named_variables
 from pmjoint.simulation.truth import prior_draw
 from tests.cases import pbc_data
-from validation.defaults import wide_model
+from validation import cohorts
+from validation.defaults import spec_and_data, wide_model
 
 QUIET = {"random_seed": 1, "progressbar": False, "log_likelihood": False, "cores": 1}
 
@@ -57,6 +58,13 @@ def widths(spec, data):
         for name, prior in priors.items()
         if getattr(prior, "distribution", "") == "Normal"
     })  # fmt: skip
+
+
+def test_the_pilot_keeps_off_the_wall_when_a_weibull_hazard_falls_with_age():
+    cohort = cohorts.draw(96)
+    setup = prepare(*spec_and_data(cohort))
+    associations = setup.pilot.points[:, setup.design.slices["b_association"]]
+    assert np.abs(associations - cohort.truth["value"].iloc[-1]).max() < 1.2
 
 
 VALUE = "event_coef: value(y)"

@@ -28,8 +28,8 @@ def failing_first(monkeypatch, **faults):
     """The first run's checks come out like that."""
     check, calls = Runner._checked, []
 
-    def checked(self, idata, interrupted):
-        calls.append(check(self, idata, interrupted))
+    def checked(self, run, plan):
+        calls.append(idata := check(self, run, plan))
         if len(calls) == 1:
             idata["posterior"].attrs.update(faults, problems="It went wrong.")
         return idata
