@@ -128,7 +128,8 @@ def find_modes(likelihood: Likelihood, orders: tuple[int, ...], parameters: np.n
         factor = site[new, : len(columns) ** 2].reshape(-1, len(columns), len(columns))
         half = factor.swapaxes(1, 2) @ reach[new]
         curvature = half.swapaxes(1, 2) @ half
-        log_mass = density[new] - np.linalg.slogdet(np.eye(q) + curvature)[1] / 2
+        # Beside a huge curvature the identity is lost to rounding, but it still bounds the volume.
+        log_mass = density[new] - np.fmax(np.linalg.slogdet(np.eye(q) + curvature)[1], 0) / 2
         lightest = log_masses[new].argmin(axis=1)
         heavier = log_mass > log_masses[new, lightest]
         at = new[heavier], lightest[heavier]

@@ -67,6 +67,13 @@ def test_the_pilot_keeps_off_the_wall_when_a_weibull_hazard_falls_with_age():
     assert np.abs(associations - cohort.truth["value"].iloc[-1]).max() < 1.2
 
 
+def test_the_pilot_survives_a_subject_whose_only_visit_is_wild():
+    cohort = cohorts.draw(138)
+    setup = prepare(*spec_and_data(cohort))
+    (association,) = setup.pilot.parameters[setup.design.slices["a_association"]]
+    assert association == pytest.approx(cohort.truth["value"].iloc[3], abs=0.25)
+
+
 VALUE = "event_coef: value(y)"
 
 
