@@ -1,7 +1,5 @@
 from . import datasets, plots
 from .accuracy.metrics import auc, brier, calibration, integrated_brier, roc
-from .build.model import add_data, add_likelihood, build_model
-from .build.parameters import add_parameters
 from .checks.covariates import covariate_table
 from .checks.nonparametric import observed_incidence
 from .checks.predictive import check_incidence, check_marker
@@ -47,6 +45,8 @@ from .errors import (
     SpecError,
     StorageError,
 )
+from .model.builders import add_data, add_likelihood, build_model
+from .model.parameters import add_parameters
 from .posterior.criteria import compare, delta_dic, delta_waic, dic, loo, waic
 from .posterior.fit import describe
 from .posterior.power_scaling import power_scaling

@@ -6,10 +6,10 @@ import pytensor
 from pytensor.graph.traversal import graph_inputs
 
 import pmjoint as pj
-from pmjoint.build.model import EFFECTS
-from pmjoint.build.pool import PYTHON
-from pmjoint.numerics.likelihood import pointwise
-from pmjoint.numerics.translate import SAMPLED
+from pmjoint.kernel.likelihood import pointwise
+from pmjoint.kernel.translate import SAMPLED
+from pmjoint.model.builders import EFFECTS
+from pmjoint.model.pool import PYTHON
 
 
 def differences(function, x, step=1e-5):

@@ -8,9 +8,9 @@ from pathlib import Path
 import pmjoint
 
 LAYERS = [
-    "errors", "arguments", "data", "components", "description", "spec", "design", "numerics", "build",
-    "posterior", "prediction", "sampling", "simulation", "accuracy", "checks", "workflows",
-    "datasets", "plots",
+    "errors", "arguments", "data", "components", "description", "spec", "design", "priors",
+    "quadrature", "curves", "kernel", "integration", "pilot", "model", "posterior", "prediction",
+    "sampling", "simulation", "accuracy", "checks", "workflows", "datasets", "plots",
 ]  # fmt: skip
 
 

@@ -13,10 +13,10 @@ import pymc as pm
 from scipy import stats
 
 import pmjoint as pj
-from pmjoint.build.model import add_setup
-from pmjoint.build.setup import Setup, piloted, prepare
 from pmjoint.design.reading import read
 from pmjoint.design.variables import move_baselines, named_variables
+from pmjoint.model.builders import add_setup
+from pmjoint.pilot.setup import Setup, piloted, prepare
 from pmjoint.simulation.truth import prior_draw
 from validation.common import Settings, command, report_fits, show
 

@@ -13,9 +13,9 @@ import pandas as pd
 import pymc as pm
 
 import pmjoint as pj
-from pmjoint.build.model import add_setup
-from pmjoint.build.setup import piloted, prepare
-from pmjoint.design.priors import Block, Scale
+from pmjoint.model.builders import add_setup
+from pmjoint.pilot.setup import piloted, prepare
+from pmjoint.priors.blocks import Block, Scale
 from pmjoint.sampling import attempts
 from pmjoint.workflows.running import diagnostics, run_all, sample_quietly
 from pmjoint.workflows.store import Store

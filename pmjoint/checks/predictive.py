@@ -14,14 +14,14 @@ from pmjoint.arguments import require_count, require_probability
 from pmjoint.checks.nonparametric import aalen_johansen, followed_times
 from pmjoint.checks.risk_sets import RiskSets
 from pmjoint.components.families import Normal
+from pmjoint.curves.draws import Outcomes, draw_outcomes, draw_values
+from pmjoint.curves.follow_up import censoring_like, schedule_like, until
 from pmjoint.data.rounding import lower_bound, upper_bound
 from pmjoint.design.cohort import Cohort, Visits
 from pmjoint.errors import FitError, SpecError
 from pmjoint.posterior.fit import Fit
 from pmjoint.prediction.landmark import formulas_from
 from pmjoint.prediction.plans import with_plan
-from pmjoint.simulation.draws import Outcomes, draw_outcomes, draw_values
-from pmjoint.simulation.follow_up import censoring_like, schedule_like, until
 
 _QUANTILES = (0.1, 0.5, 0.9)
 

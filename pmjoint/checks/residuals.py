@@ -9,11 +9,11 @@ import xarray as xr
 from pymc.util import RandomState, get_random_generator
 
 from pmjoint.checks.normal_scores import normal_scores
+from pmjoint.curves.hazards import cause_chances
 from pmjoint.design.cohort import Cohort
-from pmjoint.numerics.effects import EffectSampler, common_noise
-from pmjoint.numerics.hazards import cause_chances
-from pmjoint.numerics.likelihood import NONE, Likelihood
-from pmjoint.numerics.units import whole
+from pmjoint.integration.effects import EffectSampler, common_noise
+from pmjoint.kernel.likelihood import NONE, Likelihood
+from pmjoint.kernel.units import whole
 from pmjoint.posterior.fit import Fit
 from pmjoint.posterior.scores import subject_likelihood
 from pmjoint.posterior.subjects import draw_effects

@@ -1,1 +1,1 @@
-"""The declarative parts of a model. They describe; ``pmjoint.build`` turns them into PyMC."""
+"""The declarative parts of a model. They describe; ``pmjoint.model`` turns them into PyMC."""

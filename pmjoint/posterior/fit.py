@@ -16,7 +16,7 @@ from pmjoint.design.model import Design
 from pmjoint.design.record import RECORD, decode, read_cohort
 from pmjoint.design.variables import defining_names, parameter_vector, variable_labels
 from pmjoint.errors import FitError
-from pmjoint.numerics.likelihood import NONE
+from pmjoint.kernel.likelihood import NONE
 
 
 @lru_cache(maxsize=16)

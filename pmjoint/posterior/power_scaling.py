@@ -9,8 +9,8 @@ import xarray as xr
 from arviz_stats import psense
 
 from pmjoint.arguments import choose
-from pmjoint.build.pool import PYTHON
 from pmjoint.components.base import from_record
+from pmjoint.model.pool import PYTHON
 from pmjoint.posterior.fit import Fit
 from pmjoint.posterior.scores import GROUPS, add_log_likelihood
 from pmjoint.posterior.summary import labelled_draws

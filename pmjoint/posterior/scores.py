@@ -8,20 +8,20 @@ import xarray as xr
 from pymc.util import RandomState, get_random_generator
 
 from pmjoint.arguments import choose
+from pmjoint.curves.hazards import SubjectHazard, masking_logs
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.model import Design
 from pmjoint.design.variables import baseline_coefficients
 from pmjoint.errors import FitError
-from pmjoint.numerics.effects import EffectSampler, common_noise
-from pmjoint.numerics.hazards import SubjectHazard, masking_logs
-from pmjoint.numerics.likelihood import NONE, Likelihood, pointwise
-from pmjoint.numerics.modes import heavy_markers
-from pmjoint.numerics.quadrature import time_grid
-from pmjoint.numerics.stretches import plan_heavy_stretches, plan_stretches
-from pmjoint.numerics.tails import adapted_plan, choose_levels, most_demanding
-from pmjoint.numerics.translate import Plan
-from pmjoint.numerics.units import Units, between_visits, likelihood_units, whole
+from pmjoint.integration.effects import EffectSampler, common_noise
+from pmjoint.integration.modes import heavy_markers
+from pmjoint.integration.stretches import plan_heavy_stretches, plan_stretches
+from pmjoint.integration.tails import adapted_plan, choose_levels, most_demanding
+from pmjoint.kernel.likelihood import NONE, Likelihood, pointwise
+from pmjoint.kernel.translate import Plan
+from pmjoint.kernel.units import Units, between_visits, likelihood_units, whole
 from pmjoint.posterior.fit import Fit
+from pmjoint.quadrature.rules import time_grid
 
 Score = Literal["sequential", "conditional", "joint"]
 GROUPS = {

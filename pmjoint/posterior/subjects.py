@@ -8,13 +8,13 @@ import pandas as pd
 import xarray as xr
 from pymc.util import RandomState, get_random_generator
 
+from pmjoint.curves.hazards import cause_chances
 from pmjoint.data import label_key, some
 from pmjoint.design.cohort import Cohort
 from pmjoint.errors import DataError, SpecError
-from pmjoint.numerics.effects import EffectSampler, common_noise
-from pmjoint.numerics.hazards import cause_chances
-from pmjoint.numerics.markers import marker_values
-from pmjoint.numerics.units import whole
+from pmjoint.integration.effects import EffectSampler, common_noise
+from pmjoint.integration.markers import marker_values
+from pmjoint.kernel.units import whole
 from pmjoint.posterior.arrays import as_times, empty_draws
 from pmjoint.posterior.fit import Fit
 from pmjoint.posterior.scores import subject_likelihood

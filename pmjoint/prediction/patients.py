@@ -11,11 +11,11 @@ from pmjoint.data import Histories
 from pmjoint.data.rounding import snapped
 from pmjoint.design.cohort import Cohort
 from pmjoint.errors import SpecError
-from pmjoint.numerics.effects import EffectSampler, personal_noise
-from pmjoint.numerics.incidence import incidences, paths
-from pmjoint.numerics.likelihood import Likelihood
-from pmjoint.numerics.markers import marker_values
-from pmjoint.numerics.units import event_free
+from pmjoint.integration.effects import EffectSampler, personal_noise
+from pmjoint.integration.markers import marker_values
+from pmjoint.kernel.incidence import incidences, paths
+from pmjoint.kernel.likelihood import Likelihood
+from pmjoint.kernel.units import event_free
 from pmjoint.posterior.arrays import as_times, empty_draws
 from pmjoint.posterior.fit import Fit
 from pmjoint.prediction.landmark import as_known, formulas_from, without_period

@@ -13,11 +13,11 @@ from pmjoint.design.cohort import Cohort
 from pmjoint.design.reading import read
 from pmjoint.design.variables import cholesky_factor, move_baselines
 from pmjoint.errors import SpecError
-from pmjoint.numerics.incidence import incidences, paths
-from pmjoint.numerics.quadrature import effect_rule, n_rules, time_grid
+from pmjoint.kernel.incidence import incidences, paths
 from pmjoint.posterior.arrays import as_times, empty_draws
 from pmjoint.posterior.fit import Fit
 from pmjoint.prediction.requests import check_reach
+from pmjoint.quadrature.rules import effect_rule, n_rules, time_grid
 
 _NODES_AT_ONCE = 64
 

@@ -6,7 +6,7 @@ import xarray as xr
 from pymc.backends.arviz import patch_nutpie_idata
 from pytensor.graph.traversal import ancestors
 
-from pmjoint.build.model import EFFECTS
+from pmjoint.model.builders import EFFECTS
 from pmjoint.posterior.power_scaling import ADDED_LIKELIHOODS, ADDED_PRIORS
 from pmjoint.sampling.density import evaluate_batched, evaluate_variables
 from pmjoint.sampling.nuts import Run

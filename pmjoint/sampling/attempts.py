@@ -9,7 +9,7 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pmjoint.numerics.planning import MAX_BIAS, MAX_INTEGRATED_EFFECTS
+from pmjoint.integration.planning import MAX_BIAS, MAX_INTEGRATED_EFFECTS
 from pmjoint.sampling import reweighting
 from pmjoint.sampling.checks import (
     MAX_RHAT,

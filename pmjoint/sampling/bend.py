@@ -9,7 +9,7 @@ import numpy as np
 from scipy import integrate, interpolate, special
 
 from pmjoint.design.model import Design
-from pmjoint.numerics.optimise import Density, climb
+from pmjoint.pilot.optimise import Density, climb
 
 _STRONGEST = 0.93  # of a bend; at 1 it would stop being one-to-one
 _WIDTH = 1.6  # in SDs: it makes the log of a half-normal variable nearly normal

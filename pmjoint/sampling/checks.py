@@ -8,9 +8,9 @@ from pmjoint.components.baselines import Piecewise
 from pmjoint.data import some
 from pmjoint.data.outliers import winsorised
 from pmjoint.design.labels import labelled, original
-from pmjoint.numerics.likelihood import Likelihood
-from pmjoint.numerics.planning import MAX_BIAS
-from pmjoint.numerics.units import whole
+from pmjoint.integration.planning import MAX_BIAS
+from pmjoint.kernel.likelihood import Likelihood
+from pmjoint.kernel.units import whole
 from pmjoint.posterior.fit import Fit
 from pmjoint.posterior.summary import convergence, labelled_draws
 from pmjoint.sampling.modes import may_swap

@@ -20,10 +20,10 @@ from pytensor.graph.rewriting.basic import dfs_rewriter
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.rewriting.subtensor import local_blockwise_inc_subtensor
 
-from pmjoint.build.graph import without_kernels
-from pmjoint.build.model import EFFECTS, effects_input
-from pmjoint.build.pool import PYTHON
 from pmjoint.errors import FitError
+from pmjoint.model.builders import EFFECTS, effects_input
+from pmjoint.model.graph import without_kernels
+from pmjoint.model.pool import PYTHON
 
 
 class _Compiled(NamedTuple):

@@ -12,7 +12,7 @@ import numba
 import numpy as np
 from scipy import special
 
-from pmjoint.numerics.optimise import Density
+from pmjoint.pilot.optimise import Density
 
 _REACH = 4.0  # SDs, beyond which a coordinate's pull on later ones levels off
 _KNEE = 1.6  # SDs of the noise, over which its skew sets in

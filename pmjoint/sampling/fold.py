@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pmjoint.numerics.optimise import Density
+from pmjoint.pilot.optimise import Density
 
 
 class Mode(NamedTuple):

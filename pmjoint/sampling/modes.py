@@ -11,12 +11,12 @@ from dataclasses import replace
 import numpy as np
 from scipy import special
 
+from pmjoint.curves.hazards import log_hazards
 from pmjoint.design.cohort import Cohort
-from pmjoint.numerics import optimise
-from pmjoint.numerics.effects import EffectSampler, common_noise
-from pmjoint.numerics.hazards import log_hazards
-from pmjoint.numerics.likelihood import Likelihood
-from pmjoint.numerics.units import whole
+from pmjoint.integration.effects import EffectSampler, common_noise
+from pmjoint.kernel.likelihood import Likelihood
+from pmjoint.kernel.units import whole
+from pmjoint.pilot import optimise
 from pmjoint.sampling.fold import Mode
 
 MOST_MODES = 8

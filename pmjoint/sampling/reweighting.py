@@ -5,8 +5,8 @@ Each draw is weighed by its density under accurate rules, over that under the ru
 
 import numpy as np
 
-from pmjoint.numerics.likelihood import Likelihood
-from pmjoint.numerics.translate import Plan
+from pmjoint.kernel.likelihood import Likelihood
+from pmjoint.kernel.translate import Plan
 from pmjoint.sampling.nuts import Run
 
 MOST_BIAS = 0.5

@@ -7,10 +7,9 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pmjoint.build.model import Planned, program_inputs
 from pmjoint.errors import PmjointError
-from pmjoint.numerics import loose, optimise
-from pmjoint.numerics.planning import (
+from pmjoint.integration import loose
+from pmjoint.integration.planning import (
     MAX_BIAS,
     Method,
     gradient_cycles,
@@ -19,8 +18,10 @@ from pmjoint.numerics.planning import (
     much_finer_plan,
     quadrature_bias,
 )
-from pmjoint.numerics.program import Program, work
-from pmjoint.numerics.translate import Plan
+from pmjoint.kernel.program import Program, work
+from pmjoint.kernel.translate import Plan
+from pmjoint.model.builders import Planned, program_inputs
+from pmjoint.pilot import optimise
 from pmjoint.posterior.fit import Fit
 from pmjoint.sampling import modes, reweighting
 from pmjoint.sampling.assembly import assemble, users_variables

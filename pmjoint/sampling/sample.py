@@ -12,9 +12,9 @@ from pymc.util import RandomState, get_random_generator
 from threadpoolctl import threadpool_limits
 
 from pmjoint.arguments import choose, require_count, require_kind
-from pmjoint.build.pool import double_precision
 from pmjoint.design.record import RECORD
 from pmjoint.errors import ConvergenceWarning, DataWarning, FitError, SpecError
+from pmjoint.model.pool import double_precision
 from pmjoint.posterior.fit import Fit
 from pmjoint.posterior.scores import add_log_likelihood
 from pmjoint.sampling.assembly import add_users_densities, users_variables

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pmjoint.build.model import EFFECTS, likelihood_input
 from pmjoint.design.model import Design
 from pmjoint.errors import FitError
-from pmjoint.numerics import optimise
+from pmjoint.model.builders import EFFECTS, likelihood_input
+from pmjoint.pilot import optimise
 from pmjoint.sampling.bend import Bend, profile, straighten
 from pmjoint.sampling.density import Density, evaluate_variables
 from pmjoint.sampling.flow import Flow, fit_flow

@@ -8,8 +8,8 @@ import pymc as pm
 from pymc.initial_point import make_initial_point_fn
 
 from pmjoint.arguments import choose
-from pmjoint.build.model import EFFECTS
 from pmjoint.errors import SpecError
+from pmjoint.model.builders import EFFECTS
 from pmjoint.sampling.density import evaluate_variables
 
 Point = dict[str, np.ndarray]

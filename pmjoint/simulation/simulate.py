@@ -10,8 +10,9 @@ import xarray as xr
 from pymc.util import RandomState, get_random_generator
 
 from pmjoint.arguments import choose, require_count, require_kind
-from pmjoint.build.setup import prepare
 from pmjoint.components.baselines import Piecewise
+from pmjoint.curves import follow_up
+from pmjoint.curves.draws import draw_outcomes, draw_values
 from pmjoint.data import Histories, JointData, Layout, label_key
 from pmjoint.data.rounding import lower_bound
 from pmjoint.design.cohort import Cohort, Visits
@@ -21,9 +22,8 @@ from pmjoint.design.model import Design
 from pmjoint.design.reading import read
 from pmjoint.design.variables import move_baselines, named_variables
 from pmjoint.errors import SpecError
+from pmjoint.pilot.setup import prepare
 from pmjoint.posterior.fit import Fit
-from pmjoint.simulation import follow_up
-from pmjoint.simulation.draws import draw_outcomes, draw_values
 from pmjoint.simulation.tables import Simulation, as_tables
 from pmjoint.simulation.truth import given_parameters, prior_draw
 from pmjoint.spec import JointSpec, Marker

@@ -10,6 +10,7 @@ import pandas as pd
 from pandas.api.extensions import ExtensionArray
 
 from pmjoint.components.families import Ordinal
+from pmjoint.curves.draws import Outcomes
 from pmjoint.data import Histories, JointData, changes, label_key
 from pmjoint.data.changing import Changes
 from pmjoint.data.offsets import offset_changes
@@ -18,7 +19,6 @@ from pmjoint.design.drift import Steps
 from pmjoint.design.model import Design, offset_formulas
 from pmjoint.design.reading import steady_columns
 from pmjoint.errors import SpecError
-from pmjoint.simulation.draws import Outcomes
 from pmjoint.simulation.truth import true_values
 
 

@@ -8,14 +8,14 @@ import pandas as pd
 import pymc as pm
 
 from pmjoint.arguments import choose
-from pmjoint.build.parameters import add_parameters
-from pmjoint.build.pool import PYTHON
-from pmjoint.build.setup import Setup
 from pmjoint.design.hazards import LinkDesign
 from pmjoint.design.labels import labelled
 from pmjoint.design.model import Design
 from pmjoint.design.variables import parameter_vector, variable_labels
 from pmjoint.errors import SpecError
+from pmjoint.model.parameters import add_parameters
+from pmjoint.model.pool import PYTHON
+from pmjoint.pilot.setup import Setup
 
 
 def given_parameters(design: Design, given: Mapping[str, Any]) -> np.ndarray:

@@ -9,9 +9,9 @@ import pandas as pd
 import pymc as pm
 
 from pmjoint.arguments import require_kind
-from pmjoint.build.model import build_model
 from pmjoint.design.labels import labelled
 from pmjoint.design.model import Design
+from pmjoint.model.builders import build_model
 from pmjoint.posterior.criteria import dic, waic
 from pmjoint.posterior.fit import Fit
 from pmjoint.posterior.scores import add_log_likelihood

@@ -18,9 +18,9 @@ from pymc.util import RandomState, get_random_generator
 from rich.progress import track
 
 from pmjoint.arguments import require_kind
-from pmjoint.build.model import build_model
 from pmjoint.data import JointData, some
 from pmjoint.errors import ConvergenceWarning, PmjointWarning
+from pmjoint.model.builders import build_model
 from pmjoint.sampling.sample import WARN, sample
 from pmjoint.spec import JointSpec
 

@@ -12,7 +12,7 @@ from pymc.util import RandomState, get_random_generator
 
 from pmjoint.arguments import choose, require_count, require_probability
 from pmjoint.errors import SpecError
-from pmjoint.numerics.planning import Method
+from pmjoint.integration.planning import Method
 from pmjoint.posterior.scores import GROUPS, Score
 from pmjoint.simulation.tables import Simulation
 from pmjoint.spec import JointSpec

@@ -7,9 +7,9 @@ from scipy import stats
 from scipy.special import expit, logsumexp
 
 import pmjoint as pj
-from pmjoint.numerics.likelihood import Likelihood, gradient
-from pmjoint.numerics.translate import SAMPLED
-from pmjoint.numerics.units import whole
+from pmjoint.kernel.likelihood import Likelihood, gradient
+from pmjoint.kernel.translate import SAMPLED
+from pmjoint.kernel.units import whole
 from pmjoint.posterior.fit import Fit
 from tests.fabricate import fit_at
 

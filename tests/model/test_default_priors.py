@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pmjoint as pj
-from pmjoint.build.setup import prepare
-from pmjoint.design.priors import WEAK
-from pmjoint.design.spreads import spreads
 from pmjoint.design.variables import named_variables
+from pmjoint.pilot.setup import prepare
+from pmjoint.priors.blocks import WEAK
+from pmjoint.priors.spreads import spreads
 from pmjoint.simulation.truth import prior_draw
 from tests.cases import pbc_data
 from validation import cohorts

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pmjoint as pj
-from pmjoint.build.setup import prepare
 from pmjoint.design.variables import named_variables
+from pmjoint.pilot.setup import prepare
 from pmjoint.simulation.truth import prior_draw
 from tests.graphs import Graph
 from tests.oracle import Oracle, curve

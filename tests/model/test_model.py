@@ -11,9 +11,9 @@ from scipy import stats
 
 import pmjoint as pj
 from pmjoint import Prior
-from pmjoint.build.model import EFFECTS
-from pmjoint.build.ops import JointLikelihood
-from pmjoint.build.pool import PYTHON
+from pmjoint.model.builders import EFFECTS
+from pmjoint.model.ops import JointLikelihood
+from pmjoint.model.pool import PYTHON
 from tests.graphs import Graph
 from tests.oracle import Oracle
 from tests.study import CUTS, study

@@ -6,9 +6,9 @@ import pytensor.tensor as pt
 import pytest
 
 import pmjoint as pj
-from pmjoint.build.factor import to_lower
-from pmjoint.build.pool import PYTHON
-from pmjoint.build.setup import prepare
+from pmjoint.model.factor import to_lower
+from pmjoint.model.pool import PYTHON
+from pmjoint.pilot.setup import prepare
 from tests.cases import SHARED
 from tests.graphs import differences
 from tests.model.test_default_priors import data_of, spec_of, tables

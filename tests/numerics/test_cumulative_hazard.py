@@ -7,10 +7,10 @@ import pytest
 
 import pmjoint as pj
 from pmjoint.design.variables import named_variables
-from pmjoint.numerics import kernel
-from pmjoint.numerics.likelihood import NONE, pointwise
-from pmjoint.numerics.translate import SAMPLED
-from pmjoint.numerics.units import whole
+from pmjoint.kernel import evaluation
+from pmjoint.kernel.likelihood import NONE, pointwise
+from pmjoint.kernel.translate import SAMPLED
+from pmjoint.kernel.units import whole
 from tests.components.examples import ASSOCIATIONS, BASELINES, TRAJECTORIES
 from tests.graphs import Graph
 from tests.oracle import Oracle
@@ -37,7 +37,7 @@ def worst_error(spec, tables):
     units = whole(design, cohort)
     at_risk = likelihood._replace(units=units._replace(possible=units.possible & False))
     program = at_risk.program(at_risk.plan(plan.accurate_orders, SAMPLED))
-    actual = -pointwise(program, n, vector, b, NONE, kernel.GIVEN).score
+    actual = -pointwise(program, n, vector, b, NONE, evaluation.GIVEN).score
 
     truth = Oracle(design.spec, tables, named_variables(design, vector))
     spans = [(subject["entry"], subject["exit"]) for subject in truth.subjects]

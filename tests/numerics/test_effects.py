@@ -7,9 +7,9 @@ from scipy import special
 import pmjoint as pj
 from pmjoint.design.learning import learn
 from pmjoint.design.variables import move_baselines, named_variables
-from pmjoint.numerics.effects import EffectSampler, common_noise, personal_noise
-from pmjoint.numerics.likelihood import Likelihood
-from pmjoint.numerics.units import whole
+from pmjoint.integration.effects import EffectSampler, common_noise, personal_noise
+from pmjoint.kernel.likelihood import Likelihood
+from pmjoint.kernel.units import whole
 from pmjoint.simulation.truth import given_parameters
 from tests.numerics.test_scores import SHARED, TRUTH
 from tests.oracle import Oracle

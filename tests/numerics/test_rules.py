@@ -5,11 +5,11 @@ import pytest
 from scipy import integrate, stats
 
 import pmjoint as pj
-from pmjoint.build.setup import prepare
-from pmjoint.numerics import program as pg
-from pmjoint.numerics.likelihood import Likelihood, gradient, pointwise
-from pmjoint.numerics.quadrature import effect_rule, staggered_rule
-from pmjoint.numerics.units import likelihood_units
+from pmjoint.kernel import program as pg
+from pmjoint.kernel.likelihood import Likelihood, gradient, pointwise
+from pmjoint.kernel.units import likelihood_units
+from pmjoint.pilot.setup import prepare
+from pmjoint.quadrature.rules import effect_rule, staggered_rule
 from tests.study import spec_of, study
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import pmjoint as pj
 from pmjoint.design.variables import named_variables
-from pmjoint.numerics.effects import EffectSampler
+from pmjoint.integration.effects import EffectSampler
 from pmjoint.posterior.fit import Fit
 from tests.fabricate import fit_at
 from tests.oracle import Oracle

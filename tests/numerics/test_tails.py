@@ -12,10 +12,10 @@ from scipy.special import logsumexp, ndtri, softmax
 
 import pmjoint as pj
 from pmjoint.design.variables import move_baselines
-from pmjoint.numerics.likelihood import Likelihood, gradient
-from pmjoint.numerics.planning import MAX_BIAS, make_plan, quadrature_bias
-from pmjoint.numerics.translate import SAMPLED
-from pmjoint.numerics.units import likelihood_units
+from pmjoint.integration.planning import MAX_BIAS, make_plan, quadrature_bias
+from pmjoint.kernel.likelihood import Likelihood, gradient
+from pmjoint.kernel.translate import SAMPLED
+from pmjoint.kernel.units import likelihood_units
 from pmjoint.posterior.fit import Fit
 from pmjoint.simulation.truth import given_parameters
 from tests.fabricate import design_of, fit_at, fit_of

@@ -12,7 +12,7 @@ import pytest
 from pytensor.raise_op import Assert
 
 import pmjoint as pj
-from pmjoint.build.model import program_inputs
+from pmjoint.model.builders import program_inputs
 from pmjoint.sampling import attempts, checks, memory
 from pmjoint.sampling.density import evaluate_variables
 from pmjoint.sampling.runner import Request, Runner

@@ -8,10 +8,10 @@ import xarray as xr
 from scipy import integrate, stats
 
 import pmjoint as pj
-from pmjoint.build.model import program_inputs
-from pmjoint.numerics import loose
-from pmjoint.numerics.quadrature import dense_rule
+from pmjoint.integration import loose
+from pmjoint.model.builders import program_inputs
 from pmjoint.posterior.fit import Fit
+from pmjoint.quadrature.rules import dense_rule
 from pmjoint.sampling.nuts import Run
 from pmjoint.sampling.reweighting import resampled
 from tests.cases import pbc_data

@@ -14,10 +14,10 @@ from pytensor.graph.traversal import graph_inputs
 from scipy import stats
 
 import pmjoint as pj
-from pmjoint.build.graph import without_kernels
-from pmjoint.build.pool import PYTHON
-from pmjoint.numerics import planning
-from pmjoint.numerics.translate import BARE
+from pmjoint.integration import planning
+from pmjoint.kernel.translate import BARE
+from pmjoint.model.graph import without_kernels
+from pmjoint.model.pool import PYTHON
 from pmjoint.sampling import memory
 from pmjoint.sampling.density import compile_density
 from pmjoint.sampling.space import Space
@@ -70,7 +70,7 @@ def test_nodes_that_are_too_coarse_are_noticed_and_replaced(monkeypatch):
     def coarse(*arguments):
         return planning.make_plan(*arguments).at(BARE)
 
-    monkeypatch.setattr("pmjoint.build.model.make_plan", coarse)
+    monkeypatch.setattr("pmjoint.model.builders.make_plan", coarse)
     model = pj.build_model(*one_visit_strong_association(), "integrated")
     attrs = pj.sample(model, **QUIET).posterior.attrs
     assert attrs["runs"] > 1 and attrs["quadrature_bias"] <= planning.MAX_BIAS

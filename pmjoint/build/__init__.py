@@ -1,1 +1,0 @@
-"""Builders that assemble a plain ``pm.Model``."""

@@ -1,0 +1,1 @@
+"""Hazards, outcomes and draws of them, for subjects whose effects are known."""

@@ -1,0 +1,178 @@
+"""Hazards at any times, in NumPy, for subjects whose effects are known."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from scipy.special import softmax
+
+from pmjoint.design.cohort import Cohort
+from pmjoint.design.hazards import NO_COLUMN, HazardDesign
+from pmjoint.design.model import Design
+from pmjoint.quadrature.rules import Grid, split
+
+_DRAWS_AT_ONCE = 20
+
+
+def predictors(
+    design: Design,
+    cause: int,
+    cohort: Cohort,
+    parameters: np.ndarray,
+    states: np.ndarray,
+    offsets: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """A log hazard's constant (draw, subject), and its features' weights (draw, subject, feature)."""
+    hazard = design.hazards[cause]
+    centred = cohort.covariates[hazard.formula] - hazard.means[hazard.formula]
+    constant = parameters[:, design.at(hazard, "coef")] @ centred.T
+    if offsets is not None:
+        constant += offsets[..., len(design.markers) + cause]
+    columns, terms = hazard.feature_index
+    weights = np.ones((*states.shape[:-1], len(columns)))
+    weights[..., columns != NO_COLUMN] = states[..., columns[columns != NO_COLUMN]]
+    return constant, weights * parameters[:, None, design.piece_parameters(hazard)[terms]]
+
+
+def log_hazards(
+    design: Design,
+    cohort: Cohort,
+    time: np.ndarray,
+    parameters: np.ndarray,
+    effects: np.ndarray,
+    offsets: np.ndarray | None = None,
+) -> np.ndarray:
+    """At one time for each subject: (draw, subject, cause)."""
+    states, logs = design.states(cohort, parameters, effects, offsets), []
+    for k, hazard in enumerate(design.hazards):
+        constant, weights = predictors(design, k, cohort, parameters, states, offsets)
+        baseline = (
+            hazard.baseline(time, hazard.stratum(cohort))
+            @ parameters[:, design.at(hazard, "baseline")].T
+        )
+        features = hazard.features(time, hazard.modifiers(cohort, np.arange(len(cohort))))
+        logs.append(baseline.T + constant + np.einsum("ij,dij->di", features, weights))
+    return np.stack(logs, axis=-1)
+
+
+def masking_logs(design: Design, cohort: Cohort, parameters: np.ndarray) -> np.ndarray:
+    """The log chance that an event of each cause is recorded as each subject's was.
+
+    It is (draw, subject, cause), and −inf for causes that are ruled out.
+    """
+    logs = np.where(cohort.possible, 0.0, -np.inf)[None]
+    odds = parameters[:, None, design.slices["masking_odds"]]
+    if not design.spec.masking:
+        return logs
+    return logs + (cohort.possible.sum(axis=1, keepdims=True) > 1) * odds - np.logaddexp(0, odds)
+
+
+def cause_chances(
+    design: Design,
+    cohort: Cohort,
+    parameters: np.ndarray,
+    effects: np.ndarray,
+    offsets: np.ndarray | None = None,
+) -> np.ndarray:
+    """The probability that each subject left by each cause, over the draws: (subject, cause)."""
+    ended, chances = cohort.possible.any(axis=1), np.zeros(cohort.possible.shape)
+    # The censored may have left at time zero, where a hazard need not be finite.
+    time = np.where(ended, cohort.exit, design.span[1])
+    logs = log_hazards(design, cohort, time, parameters, effects, offsets)
+    logs += masking_logs(design, cohort, parameters)
+    chances[ended] = softmax(logs[:, ended], axis=-1).mean(axis=0)
+    return chances
+
+
+class SubjectHazard(NamedTuple):
+    """One cause's hazard for each subject: the baseline, a constant, and weighted features."""
+
+    hazard: HazardDesign
+    cohort: Cohort
+    baseline: np.ndarray
+    constant: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def means(
+        cls,
+        design: Design,
+        cohort: Cohort,
+        parameters: np.ndarray,
+        effects: np.ndarray,
+        offsets: np.ndarray | None = None,
+    ) -> list[Self]:
+        """For each cause, the hazard whose log is the mean over the draws; there may be just one."""
+        constants: list[Any] = [0.0] * len(design.hazards)
+        weights = constants.copy()
+        for rows in np.array_split(
+            np.arange(len(parameters)), -(-len(parameters) // _DRAWS_AT_ONCE)
+        ):
+            added = None if offsets is None else offsets[rows]
+            states = design.states(cohort, parameters[rows], effects[rows], added)
+            for k in range(len(design.hazards)):
+                constant, weight = predictors(design, k, cohort, parameters[rows], states, added)
+                constants[k] += constant.sum(axis=0) / len(parameters)
+                weights[k] += weight.sum(axis=0) / len(parameters)
+        baselines = [
+            parameters[:, design.at(hazard, "baseline")].mean(axis=0) for hazard in design.hazards
+        ]
+        parts: Any = zip(design.hazards, baselines, constants, weights, strict=True)
+        return [cls(hazard, cohort, *rest) for hazard, *rest in parts]
+
+    def log_hazard(self, subjects: np.ndarray, time: np.ndarray) -> np.ndarray:
+        """``time`` is (..., subject), or (..., 1) for times that all of ``subjects`` share."""
+        hazard = self.hazard
+        if hazard.is_personal:
+            time = np.broadcast_to(time, (*time.shape[:-1], len(subjects)))
+        owner = np.broadcast_to(subjects[: time.shape[-1]], time.shape).ravel()
+        baseline = hazard.baseline(time.ravel(), hazard.stratum(self.cohort)[owner]) @ self.baseline
+        features = hazard.features(time.ravel(), hazard.modifiers(self.cohort, owner))
+        features = features.reshape(*time.shape, features.shape[1])
+        linked = np.einsum("...j,...j->...", features, self.weights[subjects])
+        return baseline.reshape(time.shape) + self.constant[subjects] + linked
+
+    def integral(
+        self, grid: Grid, interval: Any, subjects: np.ndarray, start: np.ndarray, stop: np.ndarray
+    ) -> np.ndarray:
+        """The cumulative hazard over the part of each (start, stop] that is in an interval.
+
+        ``interval`` is one for all, or one for each subject.
+        """
+        low, high = grid.edges[interval], grid.edges[interval + 1]
+        start, stop = np.clip(start, low, high), np.clip(stop, low, high)
+        if self.hazard.drifting:
+            span, start, stop = split(
+                self.hazard.personal_breaks(self.cohort), subjects, start, stop
+            )
+            return np.bincount(
+                span,
+                self._smooth(
+                    grid,
+                    np.broadcast_to(interval, len(subjects))[span],
+                    subjects[span],
+                    start,
+                    stop,
+                ),
+                len(subjects),
+            )
+        return self._smooth(grid, interval, subjects, start, stop)
+
+    def _smooth(
+        self, grid: Grid, interval: Any, subjects: np.ndarray, start: np.ndarray, stop: np.ndarray
+    ) -> np.ndarray:
+        low, high = grid.edges[interval], grid.edges[interval + 1]
+        result, count = np.zeros(len(subjects)), np.max(grid.counts[interval], initial=1)[None]
+        whole = (start == low) & (stop == high) & (np.ndim(interval) == 0)
+        part = ~whole & (stop > start)
+        for rows, ends in (whole, np.s_[:1]), (part, np.s_[:]):
+            if rows.any():
+                _, times, weights = grid.nodes(
+                    start[rows][None, ends], stop[rows][None, ends], count
+                )
+                with np.errstate(over="ignore"):
+                    result[rows] = (weights * np.exp(self.log_hazard(subjects[rows], times))).sum(0)
+        return result
+
+    def cumulative(self, grid: Grid, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
+        subjects, intervals = np.arange(len(stop)), range(len(grid.counts))
+        return np.sum([self.integral(grid, j, subjects, start, stop) for j in intervals], axis=0)

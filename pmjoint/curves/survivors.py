@@ -1,0 +1,158 @@
+"""Exact draws of subjects' effects, given that they were event-free at a delayed entry.
+
+With standardised effects z, the density is proportional to φ(z) exp(−H(z)), where H is the
+cumulative hazard from the origin to entry. Every log hazard is linear in z, so H is convex and lies
+above its tangent at any point m. With g the gradient there,
+
+    φ(z) exp(−H(z)) ∝ φ(z + g) exp(−[H(z) − H(m) − g·(z − m)]),
+
+and the bracket is never negative. So a proposal from N(−g, I), accepted with the second factor as
+its probability, is an exact draw. That holds for any m. At the mode many proposals are accepted,
+however unlikely survival was.
+"""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from pmjoint.curves.hazards import SubjectHazard, predictors
+from pmjoint.data import some
+from pmjoint.design.cohort import Cohort
+from pmjoint.design.model import Design
+from pmjoint.design.variables import cholesky_factor
+from pmjoint.errors import SpecError
+from pmjoint.quadrature.rules import Grid, ragged, split
+
+_SUBJECTS_AT_ONCE = 2_000
+_MOST_STEPS = 500
+_MOST_PROPOSALS = 10_000
+_NEAR_MODE = 0.01  # the gradient that is left; it costs only proposals
+_LARGEST_LOG = 20.0  # of a term in Newton's method, whose matrix must stay well conditioned
+
+
+class _Terms(NamedTuple):
+    """A subject's H(z) is the sum over their terms of exp(``offset`` + ``loading`` · z).
+
+    There is a term for each cause and quadrature node, sorted by subject. Every subject has one.
+    """
+
+    subject: np.ndarray
+    offset: np.ndarray
+    loading: np.ndarray  # (term, effect)
+
+    def along(self, points: np.ndarray) -> np.ndarray:
+        """Each term's loading times its subject's row of ``points``."""
+        return np.einsum("te,te->t", self.loading, points[self.subject])
+
+    def by_subject(self, values: np.ndarray, combine: np.ufunc = np.add) -> np.ndarray:
+        return combine.reduceat(values, np.flatnonzero(np.diff(self.subject, prepend=-1)))
+
+    def of(self, kept: np.ndarray) -> Self:
+        """The terms of the subjects in a mask, who are numbered afresh."""
+        rows, position = kept[self.subject], np.cumsum(kept) - 1
+        return type(self)(position[self.subject[rows]], self.offset[rows], self.loading[rows])
+
+
+def effects_at_entry(
+    design: Design,
+    cohort: Cohort,
+    parameters: np.ndarray,
+    grids: list[Grid],
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """(subject, effect). ``grids`` has each hazard's, reaching at least to the last entry."""
+    factor = cholesky_factor(design, parameters)
+    effects = rng.standard_normal((len(cohort), design.n_effects)) @ factor.T
+    origin = np.full(len(cohort), design.span[0])
+    # A hazard that reads no marker selects nobody.
+    selecting = {k: grids[k] for k, hazard in enumerate(design.hazards) if len(hazard.columns)}
+    if design.spec.entry == "from_entry" or not selecting or (cohort.entry == origin).all():
+        return effects
+    # H is never below zero either, so most subjects are settled by one cheap proposal.
+    hazards = SubjectHazard.means(design, cohort, parameters[None], effects[None])
+    spent = sum(hazards[k].cumulative(grid, origin, cohort.entry) for k, grid in selecting.items())
+    rejected = np.flatnonzero(~(spent <= rng.standard_exponential(len(cohort))))
+    for first in range(0, len(rejected), _SUBJECTS_AT_ONCE):
+        rows = rejected[first : first + _SUBJECTS_AT_ONCE]
+        terms = _all_terms(design, cohort.take(rows), parameters, selecting)
+        with np.errstate(over="ignore", invalid="ignore"):
+            effects[rows] = _draw(terms, _modes(terms), rng) @ factor.T
+        if (failed := np.isnan(effects[rows]).any(axis=1)).any():
+            raise SpecError(
+                f"Under these parameters the hazard of id {some(cohort.ids[rows[failed]])} before "
+                "entry is too large to compute with. Check the baselines and the unit of time."
+            )
+    return effects
+
+
+def _all_terms(
+    design: Design, cohort: Cohort, parameters: np.ndarray, grids: dict[int, Grid]
+) -> _Terms:
+    causes = [_cause_terms(design, cohort, parameters, k, grid) for k, grid in grids.items()]
+    terms = _Terms(*map(np.concatenate, zip(*causes, strict=True)))
+    order = np.argsort(terms.subject, kind="stable")
+    return _Terms(*(column[order] for column in terms))
+
+
+def _cause_terms(
+    design: Design, cohort: Cohort, parameters: np.ndarray, cause: int, grid: Grid
+) -> _Terms:
+    hazard = design.hazards[cause]
+    subject, interval = ragged(np.zeros(len(cohort), int), grid.interval(cohort.entry) + 1)
+    ends = np.minimum(grid.edges[interval + 1], cohort.entry[subject])
+    span, low, high = split(hazard.personal_breaks(cohort), subject, grid.edges[interval], ends)
+    row, times, weights = grid.nodes(low[:, None], high[:, None], grid.counts[interval[span]])
+    subject, time = subject[span[row]], times[:, 0]
+
+    # The log hazard is linear in z, so z = 0 and each unit vector give all of it.
+    corners = np.vstack([np.zeros(design.n_effects), cholesky_factor(design, parameters).T])
+    effects = np.repeat(corners[:, None], len(cohort), axis=1)
+    repeated = np.tile(parameters, (len(corners), 1))
+    states = design.states(cohort, repeated, effects)
+    constant, multipliers = predictors(design, cause, cohort, repeated, states)
+    features = hazard.features(time, hazard.modifiers(cohort, subject))
+    linked = np.column_stack([np.einsum("tf,tf->t", features, at[subject]) for at in multipliers])
+    basis = hazard.baseline(time, hazard.stratum(cohort)[subject])
+    at_zero = (
+        basis @ parameters[design.at(hazard, "baseline")] + constant[0, subject] + linked[:, 0]
+    )
+    with np.errstate(divide="ignore"):
+        return _Terms(subject, at_zero + np.log(weights[:, 0]), linked[:, 1:] - linked[:, :1])
+
+
+def _modes(terms: _Terms) -> np.ndarray:
+    """Newton's method on |z|²/2 + H(z): (subject, effect)."""
+    modes = np.zeros((terms.subject[-1] + 1, terms.loading.shape[1]))
+    moving, identity = np.arange(len(modes)), np.eye(modes.shape[1])
+    for _ in range(_MOST_STEPS):
+        logs = np.minimum(terms.offset + terms.along(modes[moving]), _LARGEST_LOG)
+        slopes = np.exp(logs)[:, None] * terms.loading
+        gradient = modes[moving] + terms.by_subject(slopes)
+        curvature = identity + terms.by_subject(slopes[:, :, None] * terms.loading[:, None])
+        step = -np.linalg.solve(curvature, gradient[..., None])[..., 0]
+        # Shortened by log(1 + r) / r, where r is the most that it raises a log, it cannot overshoot.
+        rise = np.maximum(terms.by_subject(terms.along(step), np.maximum), 1e-12)
+        modes[moving] += step * (np.log1p(rise) / rise)[:, None]
+        far = np.abs(gradient).max(axis=1) > _NEAR_MODE
+        if not far.any():
+            break
+        moving, terms = moving[far], terms.of(far)
+    return modes
+
+
+def _draw(terms: _Terms, modes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Standardised effects, or NaN for a subject with no proposal accepted."""
+    # From here the offsets are the terms' logs at the mode.
+    terms = terms._replace(offset=terms.offset + terms.along(modes))
+    gradient = terms.by_subject(np.exp(terms.offset)[:, None] * terms.loading)
+    drawn, waiting = np.full(modes.shape, np.nan), np.arange(len(modes))
+    for _ in range(_MOST_PROPOSALS):
+        proposal = rng.standard_normal((len(waiting), modes.shape[1])) - gradient[waiting]
+        move = terms.along(proposal - modes[waiting])
+        excess = terms.by_subject(np.exp(terms.offset) * (np.expm1(move) - move))
+        accepted = excess <= rng.standard_exponential(len(waiting))
+        drawn[waiting[accepted]] = proposal[accepted]
+        if accepted.all():
+            break
+        waiting, terms = waiting[~accepted], terms.of(~accepted)
+    return drawn

@@ -1,0 +1,1 @@
+"""Choose the rules that integrate the effects out, and draw the effects."""

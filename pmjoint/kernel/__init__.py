@@ -1,0 +1,1 @@
+"""The compiled likelihood, and the programs that it runs."""

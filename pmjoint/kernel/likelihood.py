@@ -1,0 +1,222 @@
+"""Call the kernel from Python, and find how finely a likelihood must be integrated."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pmjoint.design.cohort import Cohort
+from pmjoint.design.model import Design
+from pmjoint.kernel import evaluation
+from pmjoint.kernel.program import Program
+from pmjoint.kernel.sites import find_sites
+from pmjoint.kernel.translate import BARE, FAINT, SAMPLED, Plan, site_columns, translate
+from pmjoint.kernel.units import Units
+from pmjoint.quadrature.rules import ORDERS, n_rules
+
+HAZARD_TOLERANCE = 1e-6
+"""The relative error allowed in a cumulative hazard."""
+DENSITY, SCORE = 0, 1
+NONE = np.empty((0, 0))
+_CHECKED_UNITS = 1_000
+
+
+class Pointwise(NamedTuple):
+    density: np.ndarray
+    score: np.ndarray
+    effects: np.ndarray
+
+
+def _c(array: np.ndarray) -> np.ndarray:
+    # One array layout, so one compiled version of the kernel.
+    return (
+        np.ascontiguousarray(array, float)
+        if array.flags.writeable
+        else np.array(array, float, order="C")
+    )
+
+
+def pointwise(
+    program: Program,
+    count: int,
+    parameters: np.ndarray,
+    effects: np.ndarray = NONE,
+    offsets: np.ndarray = NONE,
+    mode: int = evaluation.VALUE,
+) -> Pointwise:
+    """Each unit's log density and score. Sampled units take ``effects`` (e), and give back b."""
+    out, drawn = np.empty((count, 2)), np.empty(effects.shape)
+    inputs = (_c(parameters), _c(effects), _c(offsets))
+    evaluation.evaluate(mode, *inputs, *program, np.empty(0), out, drawn, NONE)
+    return Pointwise(out[:, DENSITY], out[:, SCORE], drawn)
+
+
+def gradient(
+    program: Program, parameters: np.ndarray, effects: np.ndarray = NONE, offsets: np.ndarray = NONE
+) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
+    """The total log density, and its gradient in each input."""
+    inputs = (_c(parameters), _c(effects), _c(offsets))
+    d_parameters, d_effects, d_offsets = (np.empty(array.shape) for array in inputs)
+    density = evaluation.evaluate(
+        evaluation.GRADIENT, *inputs, *program, d_parameters, NONE, d_effects, d_offsets
+    )
+    return density, d_parameters, d_effects, d_offsets
+
+
+class Likelihood(NamedTuple):
+    """The likelihood of some units of a cohort. ``offsets`` are typical values of any added terms."""
+
+    design: Design
+    cohort: Cohort
+    units: Units
+    offsets: np.ndarray = NONE
+
+    def take(self, index: np.ndarray) -> "Likelihood":
+        return self._replace(units=self.units.take(index))
+
+    def part(self, index: np.ndarray) -> "Likelihood":
+        """Like ``take``, but it drops the other subjects, whose visits would slow its programs."""
+        units = self.units.take(index)
+        subjects, renumbered = np.unique(units.subject, return_inverse=True)
+        offsets = self.offsets[subjects] if self.offsets.size else NONE
+        cohort = self.cohort.take(subjects)
+        return Likelihood(self.design, cohort, units._replace(subject=renumbered), offsets)
+
+    def program(self, plan: Plan) -> Program:
+        return translate(self.design, self.cohort, self.units, plan, bool(self.offsets.size))
+
+    def plan(self, orders: tuple[int, ...], level: int, sites: np.ndarray | None = None) -> Plan:
+        return Plan(orders, np.full(self.units.count, level), sites)
+
+    def unit_offsets(self, offsets: np.ndarray) -> np.ndarray:
+        return offsets[self.units.subject] if offsets.size else NONE
+
+    def values(self, plan: Plan, points: np.ndarray, column: int = DENSITY) -> np.ndarray:
+        """(point, unit), with the effects integrated out."""
+        program, offsets = self.program(plan), self.unit_offsets(self.offsets)
+        return np.array(
+            [pointwise(program, self.units.count, p, NONE, offsets)[column] for p in points]
+        )
+
+    def totals(self, plan: Plan, points: np.ndarray) -> np.ndarray:
+        """The log likelihood at each point, with the effects integrated out."""
+        program, offsets = self.program(plan), self.unit_offsets(self.offsets)
+        densities = (pointwise(program, self.units.count, p, NONE, offsets).density for p in points)
+        return np.array([density @ self.units.sign for density in densities])
+
+    def sites(
+        self, program: Program, parameters: np.ndarray, modes: np.ndarray = NONE
+    ) -> np.ndarray | None:
+        """Each unit's site at those parameters, from a program that has none.
+
+        ``modes`` (unit, effect), if given, says where each search starts, and gets where it ends.
+        """
+        columns = site_columns(self.design)
+        if not len(columns):
+            return None
+        out = np.empty((self.units.count, len(columns) * (len(columns) + 1)))
+        find_sites(
+            _c(parameters), _c(self.unit_offsets(self.offsets)), *program, columns, modes, out
+        )
+        # A site only places the nodes, so one that overflowed can be left out.
+        out[~np.isfinite(out).all(axis=1)] = 0
+        return out
+
+    def sited(self, orders: tuple[int, ...], parameters: np.ndarray, level: int) -> Plan:
+        return self.plan(
+            orders, level, self.sites(self.program(self.plan(orders, BARE)), parameters)
+        )
+
+    def cumulative_hazards(
+        self, orders: tuple[int, ...], points: np.ndarray, effects: Any, offsets: Any = None
+    ) -> np.ndarray:
+        """Over each unit's scored span: (cause, point, unit). Each point has its ``effects`` (b)."""
+        # With no event, minus the score is the cumulative hazard of the causes left switched on.
+        free = self._replace(units=self.units._replace(possible=self.units.possible & False))
+        program = free.program(free.plan(orders, SAMPLED))
+        result = np.empty((len(self.design.hazards), len(points), self.units.count))
+        for k, j in np.ndindex(result.shape[:2]):
+            added = self.unit_offsets(self.offsets if offsets is None else offsets[j])
+            inputs = _alone(self.design, k, points[j]), effects[j], added
+            result[k, j] = -pointwise(program, self.units.count, *inputs, evaluation.GIVEN).score
+        return result
+
+    def orders(self, points: np.ndarray, tolerance: float = HAZARD_TOLERANCE) -> tuple[int, ...]:
+        """The coarsest time grids that agree with much finer ones, for effects drawn at each point."""
+        rng = np.random.default_rng(0)
+        count = min(self.units.count, _CHECKED_UNITS)
+        some = self.take(rng.permutation(self.units.count)[:count])
+        plan = some.sited((5,) * len(self.design.hazards), points.mean(axis=0), SAMPLED)
+        program, offsets = some.program(plan), some.unit_offsets(self.offsets)
+        noise = rng.standard_normal((len(points), count, self.design.n_effects))
+        scored = some._replace(units=some.units._replace(middle=some.units.start))
+        effects = [
+            pointwise(program, count, p, e, offsets).effects
+            for p, e in zip(points, noise, strict=True)
+        ]
+
+        @cache
+        def cumulative(order: int) -> np.ndarray:
+            orders = (order,) * len(self.design.hazards)
+            return scored.cumulative_hazards(orders, points, effects)
+
+        chosen = np.zeros(len(self.design.hazards), int)
+        for order in ORDERS[:-1]:
+            coarse, fine = cumulative(order), cumulative(much_finer(order))
+            error = np.abs(coarse - fine) / (np.abs(fine) + 1e-12)
+            # A tenth of the tolerance leaves room for draws that are further out than these.
+            chosen[(chosen == 0) & (error.max(axis=(1, 2)) <= tolerance / 10)] = order
+            if chosen.all():
+                break
+        return tuple(int(order or ORDERS[-1]) for order in chosen)
+
+    def hardest(self, orders: tuple[int, ...], points: np.ndarray, count: int) -> np.ndarray:
+        """The points at which the rules for the effects disagree most, as at strong associations."""
+        sited = self.sited(orders, points.mean(axis=0), 0)
+        if sited.sites is None:
+            return points[:count]
+        gaps = np.abs(self.values(sited, points) - self.values(sited.at(1), points)).sum(axis=1)
+        return points[np.argsort(-gaps)[:count]]
+
+    def levels(self, plan: Plan, points: np.ndarray, tolerance: float) -> tuple[Plan, np.ndarray]:
+        """Give each unit the coarsest rule that agrees with the next, and the error then left."""
+        count, top = self.units.count, n_rules(self.design.n_effects) - 1
+        if plan.sites is None:
+            return self.plan(plan.orders, BARE), np.zeros(count)
+        levels, errors, open_units = np.zeros(count, int), np.zeros(count), np.arange(count)
+
+        def values(level: int) -> np.ndarray:
+            return self.take(open_units).values(plan.take(open_units).at(level), points)
+
+        # The two smallest rules for many effects both miss the tails, so neither checks the other.
+        first = [FAINT, BARE, 0] if self.design.n_effects <= 3 else [BARE, 0, 1]
+        coarse = {level: values(level) for level in first}
+        for level in range(first[-1] + 1, top + 1):
+            fine, settled = values(level), np.zeros(len(open_units), bool)
+            for candidate, estimate in coarse.items():
+                # The faintest rule errs the same way for everyone, so its errors add up.
+                allowed = tolerance * (min(1, 5 / np.sqrt(count)) if candidate == FAINT else 1)
+                error = np.nan_to_num(np.abs(estimate - fine).max(axis=0), nan=np.inf)
+                levels[open_units[~settled]] = np.where(error <= allowed, candidate, level)[
+                    ~settled
+                ]
+                errors[open_units[~settled]] = error[~settled]
+                settled |= error <= allowed
+            open_units, coarse = open_units[~settled], {level: fine[:, ~settled]}
+            if not len(open_units):
+                break
+        return plan._replace(levels=levels), errors
+
+
+def much_finer(order: int) -> int:
+    """An order to check that one against. The very next has the same nodes in short intervals."""
+    return next((finer for finer in ORDERS if finer >= 2 * order + 3), ORDERS[-1])
+
+
+def _alone(design: Design, cause: int, parameters: np.ndarray) -> np.ndarray:
+    """Every other cause is switched off by a hugely negative level."""
+    parameters = parameters.copy()
+    for k, hazard in enumerate(design.hazards):
+        if k != cause:
+            parameters[design.at(hazard, "baseline")] -= 300 * hazard.level
+    return parameters

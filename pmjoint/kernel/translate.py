@@ -1,0 +1,174 @@
+"""Write the likelihood of some units as a program for the kernel."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pmjoint.design.cohort import Cohort
+from pmjoint.design.model import Design
+from pmjoint.kernel import program as pg
+from pmjoint.kernel.lanes import WIDTH
+from pmjoint.kernel.units import Units
+from pmjoint.kernel.write_hazards import HazardWriter
+from pmjoint.kernel.write_markers import MarkerWriter
+from pmjoint.quadrature.mixtures import Mixtures
+from pmjoint.quadrature.rules import dense_rule, effect_rule, ragged, staggered_rule, time_grid
+
+SAMPLED = -3
+"""The level of a unit whose effects are given to the kernel."""
+FAINT, BARE = -2, -1
+"""Levels with no site, for units whose outcome says little: a cheaper rule, and level 0's."""
+LATTICE = 100
+"""This level and the next few are ever finer rules that are staggered from block to block."""
+DENSE = 200
+"""Likewise, for ``dense_rule``."""
+_TURNS = 64
+
+
+class Plan(NamedTuple):
+    """How finely to integrate: an order for each hazard, and a level and site for each unit.
+
+    With ``mixtures``, each unit has nodes of its own, and its level says how many. ``corrections``
+    are then added to the log densities, to cancel the part of the error that every draw shares.
+    ``coarsened_from`` has the accurate orders, if ``orders`` are only good enough for the posterior.
+    """
+
+    orders: tuple[int, ...]
+    levels: np.ndarray
+    sites: np.ndarray | None = None
+    mixtures: Mixtures | None = None
+    corrections: np.ndarray | None = None
+    coarsened_from: tuple[int, ...] | None = None
+
+    @property
+    def accurate_orders(self) -> tuple[int, ...]:
+        """Those that hold each cumulative hazard to its tolerance, as scores and risks need."""
+        return self.coarsened_from or self.orders
+
+    def at(self, level: int) -> "Plan":
+        return self._replace(levels=np.full(len(self.levels), level), corrections=None)
+
+    def take(self, index: np.ndarray) -> "Plan":
+        return Plan(
+            self.orders,
+            self.levels[index],
+            None if self.sites is None else self.sites[index],
+            None if self.mixtures is None else self.mixtures.take(index),
+            None if self.corrections is None else self.corrections[index],
+        )
+
+
+def site_columns(design: Design) -> np.ndarray:
+    """The state columns that any term reads, or none if no random effect is among them.
+
+    Columns with no effect count too, so that a site follows a subject's curve when its mean moves.
+    """
+    measured = [marker.state for marker in design.markers if not marker.is_gaussian]
+    columns = np.unique(np.concatenate([*measured, *(hazard.columns for hazard in design.hazards)]))
+    return columns if (design.effect_of[columns] < design.n_effects).any() else columns[:0]
+
+
+def translate(
+    design: Design, cohort: Cohort, units: Units, plan: Plan, offsets: bool = False
+) -> pg.Program:
+    """With ``offsets`` the kernel takes a column for each marker, then each hazard."""
+    index, sizes = _blocks(units, _effort(plan))
+    n_markers = len(design.markers)
+    writer = pg.ProgramWriter(
+        index, sizes, design.n_parameters, design.effect_of, design.n_effects,
+        offsets * (n_markers + len(design.hazards)),
+    )  # fmt: skip
+    units, blocks = units.take(index), writer.blocks
+    writer.step(
+        blocks, writer.fixed(pg.WEIGHT), pg.ONE, units.sign * (np.arange(WIDTH) < sizes[:, None])
+    )
+    writer.step(blocks, writer.fixed(pg.CENSORED), pg.ONE, ~units.possible.any(axis=-1))
+    for m, (marker, visits) in enumerate(zip(design.markers, cohort.visits, strict=True)):
+        MarkerWriter(writer, design, marker, cohort, visits, units).write()
+        if offsets:
+            writer.step(blocks, writer.state(marker.first_state), writer.offset(m), 1.0)
+    for k, (hazard, order) in enumerate(zip(design.hazards, plan.orders, strict=True)):
+        grid = time_grid(hazard, order, units.stop.max())
+        part = HazardWriter(writer, design, k, cohort, units, grid)
+        if offsets:
+            writer.step(blocks, part.offset, writer.offset(n_markers + k), 1.0)
+        (part.write_constant if hazard.is_constant else part.write_varying)(units.possible[..., k])
+
+    levels = plan.levels[index].max(axis=1)
+    if plan.sites is not None and (sited := blocks[~np.isin(levels, [FAINT, BARE])]).size:
+        _write_sites(writer, sited, site_columns(design), plan.sites[index[sited]])
+    if plan.corrections is not None:
+        writer.step(blocks, writer.fixed(pg.CONSTANT), pg.ONE, plan.corrections[index])
+    if plan.mixtures is not None:
+        has_own = (levels != SAMPLED) & (levels < LATTICE)
+        _write_own_nodes(writer, blocks[has_own], plan.mixtures, plan.levels)
+        levels = np.where(has_own, SAMPLED, levels)  # they need no common rule
+    turns = np.where(levels >= LATTICE, (np.cumsum(levels >= LATTICE) - 1) % _TURNS, 0)
+    used, rule_of = np.unique(np.c_[levels, turns], axis=0, return_inverse=True)
+    return writer.finish([_rule(design.n_effects, *key) for key in used.tolist()], rule_of)
+
+
+def _rule(q: int, level: int, turn: int) -> np.ndarray:
+    if level == SAMPLED:
+        return np.empty((0, q + 1))
+    if level >= DENSE:
+        return dense_rule(q, level - DENSE, turn)
+    if level >= LATTICE:
+        return staggered_rule(q, level - LATTICE, turn)
+    return effect_rule(q, min(level + 1, 0) if level < 0 else level)
+
+
+def _effort(plan: Plan) -> np.ndarray:
+    """Levels that are equal for units with about as many nodes."""
+    if plan.mixtures is None:
+        return plan.levels
+    has_own = (plan.levels != SAMPLED) & (plan.levels < LATTICE)
+    counts = plan.mixtures.node_counts(np.maximum(plan.levels, 0) * has_own)
+    return np.where(~has_own, plan.levels, (2 * np.log2(counts)).astype(int))
+
+
+def _write_own_nodes(
+    writer: pg.ProgramWriter, blocks: np.ndarray, mixtures: Mixtures, levels: np.ndarray
+) -> None:
+    if not len(blocks):
+        return
+    units = writer.units[blocks].ravel()
+    nodes, counts = mixtures.take(units).nodes(levels[units])
+    first = (np.cumsum(counts) - counts).reshape(-1, WIDTH)
+    counts = counts.reshape(-1, WIDTH)
+    block, turn = ragged(np.zeros(len(blocks), int), counts.max(axis=1))
+    # A lane with fewer nodes than its block is padded with nodes at zero that have no weight.
+    padded = nodes[first[block] + np.minimum(turn[:, None], counts[block] - 1)]
+    padded[turn[:, None] >= counts[block]] = np.r_[np.zeros(nodes.shape[1] - 1), -np.inf]
+    writer.own_nodes(blocks, counts.max(axis=1), padded.swapaxes(1, 2))
+
+
+def _blocks(units: Units, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Group units that need the same nodes, so that little of a block's work is wasted."""
+    scored = np.where(units.middle > units.start, units.middle, units.stop)
+    order = np.lexsort((units.stop, scored, units.possible.any(axis=1), levels))
+    rows, sizes = [], []
+    for group in np.split(order, [(levels == SAMPLED).sum(), (levels < LATTICE).sum()]):
+        starts = np.arange(0, len(group), WIDTH)
+        rows.append(group[np.minimum(starts[:, None] + np.arange(WIDTH), len(group) - 1)])
+        sizes.append(np.minimum(len(group) - starts, WIDTH))
+    return np.concatenate(rows), np.concatenate(sizes)
+
+
+def _write_sites(
+    writer: pg.ProgramWriter, blocks: np.ndarray, columns: np.ndarray, sites: np.ndarray
+) -> None:
+    size = len(columns)
+    factor, pull = sites[..., : size**2].reshape(-1, WIDTH, size, size), sites[..., size**2 :]
+    precision, linear = factor @ factor.swapaxes(2, 3), (factor @ pull[..., None])[..., 0]
+    for r, column in enumerate(columns):
+        writer.step(blocks, writer.linear(column), pg.ONE, linear[..., r])
+        for c in range(r + 1):
+            entry = writer.quadratic(blocks, column, columns[c])
+            writer.step(blocks, entry, pg.ONE, precision[..., r, c])
+    for r in range(size):
+        loadings = writer.slots(blocks, size - r)
+        for c in range(r, size):
+            writer.step(blocks, loadings + c - r, pg.ONE, factor[..., c, r])
+        total = writer.constant(blocks, pull[..., r])
+        writer.terms(blocks, pg.SITE, columns[r:], loadings, total=total)

@@ -1,0 +1,1 @@
+"""The builders, and the PyMC graph."""

@@ -1,1 +1,0 @@
-"""Quadrature rules and compiled kernels. Nothing here knows about specs, tables or PyMC."""

@@ -1,0 +1,1 @@
+"""A quick approximate fit, and the setup that it gives the builders."""

@@ -1,0 +1,1 @@
+"""Rules for integrals over time and over the random effects."""
