@@ -1,11 +1,14 @@
-"""Draw effects, event times and measurements for subjects whose covariates are given."""
+"""Draw effects, event times and measurements for subjects whose covariates are given.
+
+``offsets`` are the values of any terms that the user added: (subject, marker or cause).
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from pmjoint.curves.hazards import SubjectHazard
-from pmjoint.curves.survivors import effects_at_entry
+from pmjoint.curves.survivors import effects_at_entry, hazards_given
 from pmjoint.design.cohort import Cohort, Visits
 from pmjoint.design.model import Design
 from pmjoint.quadrature.rules import Grid, time_grid
@@ -21,17 +24,37 @@ class Outcomes(NamedTuple):
     cause: np.ndarray
 
 
+def drawing_grids(design: Design, until: float) -> list[Grid]:
+    """Each hazard's time grid, for drawing effects and events up to ``until``."""
+    return [time_grid(hazard, _ORDER, until, _PARTS) for hazard in design.hazards]
+
+
 def draw_outcomes(
     design: Design,
     cohort: Cohort,
     parameters: np.ndarray,
     censoring: np.ndarray,
     rng: np.random.Generator,
+    offsets: np.ndarray | None = None,
 ) -> Outcomes:
     """Effects given that each subject is event-free at entry, and then their events from entry on."""
-    grids = [time_grid(hazard, _ORDER, censoring.max(), _PARTS) for hazard in design.hazards]
-    effects = effects_at_entry(design, cohort, parameters, grids, rng)
-    hazards = SubjectHazard.means(design, cohort, parameters[None], effects[None])
+    grids = drawing_grids(design, censoring.max())
+    effects = effects_at_entry(design, cohort, parameters, grids, rng, offsets)
+    return draw_events(design, cohort, parameters, effects, censoring, rng, offsets)
+
+
+def draw_events(
+    design: Design,
+    cohort: Cohort,
+    parameters: np.ndarray,
+    effects: np.ndarray,
+    censoring: np.ndarray,
+    rng: np.random.Generator,
+    offsets: np.ndarray | None = None,
+) -> Outcomes:
+    """Each subject's exit and its cause, from entry on, given their ``effects``."""
+    grids = drawing_grids(design, censoring.max())
+    hazards = hazards_given(design, cohort, parameters, effects, offsets)
     exit, cause = censoring.copy(), np.full(len(cohort), CENSORED)
     for k, (hazard, grid) in enumerate(zip(hazards, grids, strict=True)):
         time = _event_times(hazard, grid, cohort.entry, exit, rng.standard_exponential(len(cohort)))
@@ -129,9 +152,10 @@ def draw_values(
     effects: np.ndarray,
     schedules: list[Visits],
     rng: np.random.Generator,
+    offsets: np.ndarray | None = None,
 ) -> list[Visits]:
     """A measurement of each marker at each of its scheduled visits."""
-    states, drawn = design.states(cohort, parameters, effects), []
+    states, drawn = design.states(cohort, parameters, effects, offsets), []
     for marker, visits in zip(design.markers, schedules, strict=True):
         at, extras = (visits.subject, visits.time), design.extras(marker, parameters)
         values = marker.spec.family.draw(

@@ -53,14 +53,30 @@ class _Terms(NamedTuple):
         return type(self)(position[self.subject[rows]], self.offset[rows], self.loading[rows])
 
 
+def hazards_given(
+    design: Design,
+    cohort: Cohort,
+    parameters: np.ndarray,
+    effects: np.ndarray,
+    offsets: np.ndarray | None,
+) -> list[SubjectHazard]:
+    """Each cause's hazard under one draw of the parameters, effects and added terms."""
+    added = None if offsets is None else offsets[None]
+    return SubjectHazard.means(design, cohort, parameters[None], effects[None], added)
+
+
 def effects_at_entry(
     design: Design,
     cohort: Cohort,
     parameters: np.ndarray,
     grids: list[Grid],
     rng: np.random.Generator,
+    offsets: np.ndarray | None = None,
 ) -> np.ndarray:
-    """(subject, effect). ``grids`` has each hazard's, reaching at least to the last entry."""
+    """(subject, effect). ``grids`` has each hazard's, reaching at least to the last entry.
+
+    ``offsets`` are the values of any terms that the user added: (subject, marker or cause).
+    """
     factor = cholesky_factor(design, parameters)
     effects = rng.standard_normal((len(cohort), design.n_effects)) @ factor.T
     origin = np.full(len(cohort), design.span[0])
@@ -69,12 +85,13 @@ def effects_at_entry(
     if design.spec.entry == "from_entry" or not selecting or (cohort.entry == origin).all():
         return effects
     # H is never below zero either, so most subjects are settled by one cheap proposal.
-    hazards = SubjectHazard.means(design, cohort, parameters[None], effects[None])
+    hazards = hazards_given(design, cohort, parameters, effects, offsets)
     spent = sum(hazards[k].cumulative(grid, origin, cohort.entry) for k, grid in selecting.items())
     rejected = np.flatnonzero(~(spent <= rng.standard_exponential(len(cohort))))
     for first in range(0, len(rejected), _SUBJECTS_AT_ONCE):
         rows = rejected[first : first + _SUBJECTS_AT_ONCE]
-        terms = _all_terms(design, cohort.take(rows), parameters, selecting)
+        added = None if offsets is None else offsets[rows]
+        terms = _all_terms(design, cohort.take(rows), parameters, selecting, added)
         with np.errstate(over="ignore", invalid="ignore"):
             effects[rows] = _draw(terms, _modes(terms), rng) @ factor.T
         if (failed := np.isnan(effects[rows]).any(axis=1)).any():
@@ -86,16 +103,27 @@ def effects_at_entry(
 
 
 def _all_terms(
-    design: Design, cohort: Cohort, parameters: np.ndarray, grids: dict[int, Grid]
+    design: Design,
+    cohort: Cohort,
+    parameters: np.ndarray,
+    grids: dict[int, Grid],
+    offsets: np.ndarray | None,
 ) -> _Terms:
-    causes = [_cause_terms(design, cohort, parameters, k, grid) for k, grid in grids.items()]
+    causes = [
+        _cause_terms(design, cohort, parameters, k, grid, offsets) for k, grid in grids.items()
+    ]
     terms = _Terms(*map(np.concatenate, zip(*causes, strict=True)))
     order = np.argsort(terms.subject, kind="stable")
     return _Terms(*(column[order] for column in terms))
 
 
 def _cause_terms(
-    design: Design, cohort: Cohort, parameters: np.ndarray, cause: int, grid: Grid
+    design: Design,
+    cohort: Cohort,
+    parameters: np.ndarray,
+    cause: int,
+    grid: Grid,
+    offsets: np.ndarray | None,
 ) -> _Terms:
     hazard = design.hazards[cause]
     subject, interval = ragged(np.zeros(len(cohort), int), grid.interval(cohort.entry) + 1)
@@ -108,8 +136,8 @@ def _cause_terms(
     corners = np.vstack([np.zeros(design.n_effects), cholesky_factor(design, parameters).T])
     effects = np.repeat(corners[:, None], len(cohort), axis=1)
     repeated = np.tile(parameters, (len(corners), 1))
-    states = design.states(cohort, repeated, effects)
-    constant, multipliers = predictors(design, cause, cohort, repeated, states)
+    states = design.states(cohort, repeated, effects, offsets)
+    constant, multipliers = predictors(design, cause, cohort, repeated, states, offsets)
     features = hazard.features(time, hazard.modifiers(cohort, subject))
     linked = np.column_stack([np.einsum("tf,tf->t", features, at[subject]) for at in multipliers])
     basis = hazard.baseline(time, hazard.stratum(cohort)[subject])
@@ -142,7 +170,7 @@ def _modes(terms: _Terms) -> np.ndarray:
 
 def _draw(terms: _Terms, modes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Standardised effects, or NaN for a subject with no proposal accepted."""
-    # From here the offsets are the terms' logs at the mode.
+    # From here each term's offset is its log at the mode.
     terms = terms._replace(offset=terms.offset + terms.along(modes))
     gradient = terms.by_subject(np.exp(terms.offset)[:, None] * terms.loading)
     drawn, waiting = np.full(modes.shape, np.nan), np.arange(len(modes))
