@@ -16,6 +16,7 @@ from pmjoint.accuracy.window import Weights, Window
 from pmjoint.arguments import require_count
 from pmjoint.data import JointData
 from pmjoint.errors import DataWarning
+from pmjoint.prediction.terms import GivenTerms, TermValues
 
 _THRESHOLDS = 1_000
 
@@ -28,6 +29,8 @@ def auc(
     horizon: float,
     cause: Any = None,
     periods: pd.DataFrame | None = None,
+    marker_terms: TermValues = None,
+    hazard_terms: TermValues = None,
     bootstrap: int = 1_000,
     prob: float = 0.95,
     random_seed: RandomState = 0,
@@ -48,6 +51,9 @@ def auc(
     periods
         For a fit, hazard covariates whose future was known at the landmark, such as a schedule.
         Without it they keep their values at the landmark: the data's later periods are never read.
+    marker_terms, hazard_terms
+        For a fit with terms of the user's own, their values, as for ``predict_incidence``. The data
+        that were fitted need none.
     bootstrap, prob
         The number of replicates, or 0 for none, and the interval's coverage. Risks are held fixed.
 
@@ -57,7 +63,8 @@ def auc(
         A row for each cause, with ``auc``, ``lower``, ``upper``, and the numbers ``at_risk``, of
         ``events`` known to be of that cause, and of events of ``unknown`` cause that may be.
     """
-    read = read_risks(risks, data, landmark, horizon, cause, periods, random_seed)
+    terms = GivenTerms(marker_terms, hazard_terms)
+    read = read_risks(risks, data, landmark, horizon, cause, periods, terms, random_seed)
 
     def row(k: int, risk: np.ndarray) -> dict[str, Any]:
         curve = _Curve(read.window, k, risk[:, 0])
@@ -74,13 +81,17 @@ def roc(
     horizon: float,
     cause: Any = None,
     periods: pd.DataFrame | None = None,
+    marker_terms: TermValues = None,
+    hazard_terms: TermValues = None,
     bootstrap: int = 1_000,
     prob: float = 0.95,
     random_seed: RandomState = 0,
 ) -> pd.DataFrame:
     """The ``sensitivity`` and ``specificity``, with intervals, of calling a risk at or above each
     ``threshold`` positive. Arguments are as for `auc`. At most 1,000 thresholds are listed."""
-    read, tables = read_risks(risks, data, landmark, horizon, cause, periods, random_seed), []
+    terms = GivenTerms(marker_terms, hazard_terms)
+    read = read_risks(risks, data, landmark, horizon, cause, periods, terms, random_seed)
+    tables = []
     for k, risk in read.values.items():
         curve = _Curve(read.window, k, risk[:, 0])
         last = len(curve.thresholds) - 1
@@ -102,6 +113,8 @@ def brier(
     horizon: float,
     cause: Any = None,
     periods: pd.DataFrame | None = None,
+    marker_terms: TermValues = None,
+    hazard_terms: TermValues = None,
     bootstrap: int = 1_000,
     prob: float = 0.95,
     random_seed: RandomState = 0,
@@ -110,7 +123,8 @@ def brier(
 
     ``null`` is the score of giving everyone the observed incidence, which a useful model beats.
     """
-    read = read_risks(risks, data, landmark, horizon, cause, periods, random_seed)
+    terms = GivenTerms(marker_terms, hazard_terms)
+    read = read_risks(risks, data, landmark, horizon, cause, periods, terms, random_seed)
     return _brier_table("brier", read, np.ones(1), bootstrap, prob, random_seed)
 
 
@@ -122,6 +136,8 @@ def integrated_brier(
     horizon: float,
     cause: Any = None,
     periods: pd.DataFrame | None = None,
+    marker_terms: TermValues = None,
+    hazard_terms: TermValues = None,
     bootstrap: int = 1_000,
     prob: float = 0.95,
     random_seed: RandomState = 0,
@@ -131,7 +147,10 @@ def integrated_brier(
     ``risks`` is a fit, which is scored at 20 even steps, or a DataFrame indexed by id with a column
     for each time.
     """
-    read = read_risks(risks, data, landmark, horizon, cause, periods, random_seed, over_time=True)
+    terms = GivenTerms(marker_terms, hazard_terms)
+    read = read_risks(
+        risks, data, landmark, horizon, cause, periods, terms, random_seed, over_time=True
+    )
     # The score is zero at the landmark itself, so that end needs no weight.
     gaps = np.diff(np.r_[landmark, read.times, horizon])
     shares = (gaps[:-1] + gaps[1:]) / (2 * (horizon - landmark))
@@ -146,6 +165,8 @@ def calibration(
     horizon: float,
     cause: Any = None,
     periods: pd.DataFrame | None = None,
+    marker_terms: TermValues = None,
+    hazard_terms: TermValues = None,
     groups: int = 5,
     bootstrap: int = 1_000,
     prob: float = 0.95,
@@ -156,7 +177,8 @@ def calibration(
     Equal risks share a group, so there may be fewer. Other arguments are as for `auc`.
     """
     require_count("groups", groups, 1, 1_000)
-    read = read_risks(risks, data, landmark, horizon, cause, periods, random_seed)
+    terms = GivenTerms(marker_terms, hazard_terms)
+    read = read_risks(risks, data, landmark, horizon, cause, periods, terms, random_seed)
     tables = {
         read.window.causes[k]: _calibrated(
             read.window, k, risk[:, 0], groups, bootstrap, prob, random_seed

@@ -8,10 +8,12 @@ import xarray as xr
 from pymc.util import RandomState
 
 from pmjoint.accuracy.window import Window
-from pmjoint.data import JointData, label_key, position_of, some
+from pmjoint.data import JointData, position_of, some
 from pmjoint.errors import DataError, SpecError
 from pmjoint.posterior.fit import Fit
+from pmjoint.prediction.ids import keys_of, refuse_row_numbers
 from pmjoint.prediction.patients import predict_incidence
+from pmjoint.prediction.terms import GivenTerms
 
 Source = xr.DataTree | pd.Series
 DRAWS = 400  # the Monte Carlo error of a mean risk is then a twentieth of its posterior SD
@@ -33,6 +35,7 @@ def read_risks(
     horizon: float,
     cause: Any,
     periods: pd.DataFrame | None,
+    terms: GivenTerms,
     random_seed: RandomState,
     over_time: bool = False,
 ) -> Risks:
@@ -44,8 +47,9 @@ def read_risks(
         raise SpecError(
             f"Give a fit, or a pandas {kind}, indexed by id. This is a {type(source).__name__}."
         )
-    if periods is not None and not is_fit:
-        raise SpecError("periods= goes with a fit: these risks are already computed.")
+    for keyword, value in {"periods": periods, **terms._asdict()}.items():
+        if value is not None and not is_fit:
+            raise SpecError(f"{keyword}= goes with a fit: these risks are already computed.")
     causes = Fit(source).design.spec.causes if is_fit else data.causes
     window = Window(data, causes, landmark, horizon)
     if cause is None and not is_fit and len(causes) != 1:
@@ -55,9 +59,9 @@ def read_risks(
         window.require_known(k)
     if is_fit:
         times = window.aligned(np.linspace(landmark, horizon, 1 + (_STEPS if over_time else 1))[1:])
-        risks = _predicted(source, data, window, times, periods, random_seed)
+        risks = _predicted(source, data, window, times, periods, terms, random_seed)
         return Risks(window, times, {k: risks[:, k] for k in chosen})
-    _refuse_row_numbers(source.index, data.ids)
+    refuse_row_numbers("The risks", source.index, data.ids)
     table = _between(source, window) if over_time else source.to_frame(window.horizon)
     return Risks(window, table.columns.to_numpy(float), {chosen[0]: _joined(table, window.ids)})
 
@@ -68,6 +72,7 @@ def _predicted(
     window: Window,
     times: np.ndarray,
     periods: pd.DataFrame | None,
+    terms: GivenTerms,
     random_seed: RandomState,
 ) -> np.ndarray:
     """Posterior mean risks in the window's order: (subject, cause, time)."""
@@ -77,6 +82,8 @@ def _predicted(
         landmark=window.landmark,
         times=times,
         periods=periods,
+        marker_terms=terms.marker_terms,
+        hazard_terms=terms.hazard_terms,
         draws=DRAWS,
         average=True,
         random_seed=random_seed,
@@ -96,21 +103,11 @@ def _between(table: pd.DataFrame, window: Window) -> pd.DataFrame:
     return table.set_axis(times, axis=1).loc[:, inside].sort_index(axis=1)
 
 
-def _refuse_row_numbers(index: pd.Index, ids: np.ndarray) -> None:
-    """With ids 1 to n, row numbers would match nearly everyone to a neighbour's risk."""
-    from_zero = index.name is None and index.dtype.kind == "i" and 0 in index
-    if from_zero and (isinstance(index, pd.RangeIndex) or 0 not in ids.tolist()):
-        raise DataError(
-            "The risks seem to be indexed by row number. Give them a named index of ids, as in "
-            "subjects.set_index('id')['risk']."
-        )
-
-
 def _joined(table: pd.DataFrame, ids: np.ndarray) -> np.ndarray:
-    keys = pd.Index([label_key(label) for label in table.index])
+    keys = keys_of(table.index)
     if keys.has_duplicates:
         raise DataError(f"Id {some(table.index[keys.duplicated()])} has more than one risk.")
-    rows = keys.get_indexer([label_key(label) for label in ids.tolist()])
+    rows = keys.get_indexer(keys_of(ids.tolist()))
     if (rows < 0).any():
         raise DataError(
             f"Id {some(np.sort(ids[rows < 0]))} is at risk at the landmark and has no risk. Give "

@@ -1,7 +1,7 @@
 """Posterior predictive checks: the study run again under the fit, dropout and censoring included."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,8 +22,15 @@ from pmjoint.errors import FitError, SpecError
 from pmjoint.posterior.fit import Fit
 from pmjoint.prediction.landmark import formulas_from
 from pmjoint.prediction.plans import with_plan
+from pmjoint.prediction.terms import GivenTerms, TermValues, subject_terms
 
 _QUANTILES = (0.1, 0.5, 0.9)
+
+
+class _Study(NamedTuple):
+    parameters: np.ndarray
+    offsets: np.ndarray | None
+    outcomes: Outcomes
 
 
 def check_incidence(
@@ -32,6 +39,8 @@ def check_incidence(
     *,
     start: float | None = None,
     periods: pd.DataFrame | None = None,
+    marker_terms: TermValues = None,
+    hazard_terms: TermValues = None,
     draws: int = 200,
     prob: float = 0.95,
     random_seed: RandomState = 0,
@@ -45,6 +54,9 @@ def check_incidence(
 
     A replicated subject may outlive their recorded periods. ``periods`` says what would have
     followed their exit; without it, their last row carries on.
+
+    Terms of the user's own take their stored draws, unless ``marker_terms`` or ``hazard_terms``
+    gives other values, as for `predict_incidence`.
     """
     fit, rng = Fit(idata), get_random_generator(random_seed)
     cohort = fit.cohort
@@ -73,7 +85,8 @@ def check_incidence(
 
     sets, chances = _masking(cohort)
     replicated = []
-    for _, outcomes in _studies(fit, _continued(fit, periods), draws, rng):
+    given = GivenTerms(marker_terms, hazard_terms)
+    for *_, outcomes in _studies(fit, _continued(fit, periods), given, draws, rng):
         known = outcomes.cause[:, None] == np.arange(sets.shape[1])
         # Causes are hidden as often as in the data, so the band has that noise too.
         which = (rng.random((len(known), 1)) >= (known @ chances).cumsum(axis=1)).sum(axis=1)
@@ -89,6 +102,8 @@ def check_marker(
     marker: str | None = None,
     *,
     periods: int = 8,
+    marker_terms: TermValues = None,
+    hazard_terms: TermValues = None,
     draws: int = 200,
     prob: float = 0.95,
     random_seed: RandomState = 0,
@@ -98,7 +113,7 @@ def check_marker(
     Replicated subjects leave at their own replicated events, so both sides describe those still
     followed. Visits are grouped into ``periods`` of about equal size. The result is laid out like
     that of `check_incidence`, by ``quantile`` and ``time``. Counts and levels are compared by
-    their mean.
+    their mean. ``marker_terms`` and ``hazard_terms`` are as for `check_incidence`.
     """
     fit, rng = Fit(idata), get_random_generator(random_seed)
     design, cohort = fit.design, fit.cohort
@@ -120,13 +135,14 @@ def check_marker(
         return np.array([np.quantile(g if len(g) else np.nan, _QUANTILES) for g in groups]).T
 
     replicated = []
-    for parameters, outcomes in _studies(fit, cohort, draws, rng):
+    given = GivenTerms(marker_terms, hazard_terms)
+    for parameters, offsets, outcomes in _studies(fit, cohort, given, draws, rng):
         schedules = [
             until(schedule_like(cohort, visits, outcomes.exit), outcomes.exit)
             for visits in cohort.visits
         ]
-        drawn = draw_values(design, cohort, parameters, outcomes.effects, schedules, rng)[index]
-        replicated.append(by_period(drawn, drawn.value))
+        drawn = draw_values(design, cohort, parameters, outcomes.effects, schedules, rng, offsets)
+        replicated.append(by_period(drawn[index], drawn[index].value))
     coords = {
         "quantile": ["mean"] if discrete else list(_QUANTILES),
         "time": by_period(real, real.time)[int(not discrete)],
@@ -145,14 +161,17 @@ def _continued(fit: Fit, periods: pd.DataFrame | None) -> Cohort:
 
 
 def _studies(
-    fit: Fit, cohort: Cohort, draws: int, rng: np.random.Generator
-) -> Iterator[tuple[np.ndarray, Outcomes]]:
+    fit: Fit, cohort: Cohort, given: GivenTerms, draws: int, rng: np.random.Generator
+) -> Iterator[_Study]:
     """New effects, not the fitted ones: those have seen the outcomes, and would hide a poor fit."""
-    fit.refuse_added_terms("A predictive check")
     require_count("draws", draws, 2, 100_000)
-    for parameters in fit.spread(draws):
+    terms = subject_terms(fit, fit.cohort, given, has_outcomes=True)
+    for position in np.linspace(0, fit.n_draws - 1, draws).astype(int):
+        chain, draw = divmod(position, fit.shape[1])
+        parameters, offsets = fit.parameters[chain, draw], terms.at(chain, draw)
         censoring = censoring_like(cohort, rng)
-        yield parameters, draw_outcomes(fit.design, cohort, parameters, censoring, rng)
+        outcomes = draw_outcomes(fit.design, cohort, parameters, censoring, rng, offsets)
+        yield _Study(parameters, offsets, outcomes)
 
 
 def _masking(cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:

@@ -171,11 +171,12 @@ def incidences(
     parameters: np.ndarray,
     effects: np.ndarray,
     path: np.ndarray,
+    offsets: np.ndarray | None = None,
 ) -> np.ndarray:
     """(draw, subject, cause then survival, time). ``path`` says whose route each subject takes."""
-    states, own = design.states(cohort, parameters, effects), []
+    states, own = design.states(cohort, parameters, effects, offsets), []
     for k in range(len(design.hazards)):
-        constant, weights = predictors(design, k, cohort, parameters, states)
+        constant, weights = predictors(design, k, cohort, parameters, states, offsets)
         own += [constant[..., None], weights]
     shared = _in_lanes(np.hstack([parameters[:, design.at(h, "baseline")] for h in design.hazards]))
     size = len(design.hazards) + 1

@@ -16,6 +16,7 @@ from pmjoint.errors import SpecError
 from pmjoint.plots import style
 from pmjoint.posterior.fit import Fit
 from pmjoint.prediction.patients import predict_incidence, predict_marker
+from pmjoint.prediction.terms import TermValues
 from pmjoint.prediction.tidy import tidy
 
 _POINTS = 50
@@ -31,6 +32,8 @@ def prediction(
     id: Any = None,
     marker: str | None = None,
     periods: pd.DataFrame | None = None,
+    marker_terms: TermValues = None,
+    hazard_terms: TermValues = None,
     prob: float = 0.95,
     random_seed: RandomState = 0,
     axes: Any = None,
@@ -38,12 +41,13 @@ def prediction(
     """A marker's measurements and curve up to the landmark, and each cause's risk from then to the
     horizon, on two axes.
 
-    ``visits``, ``subjects`` and ``periods`` are as for ``pj.predict_incidence``. If they hold several
-    patients, ``id`` says which.
+    ``visits``, ``subjects``, ``periods``, ``marker_terms`` and ``hazard_terms`` are as for
+    ``pj.predict_incidence``. If they hold several patients, ``id`` says which.
     """
     return prediction_updates(
         idata, visits, subjects, landmarks=[landmark], horizon=horizon, id=id, marker=marker,
-        periods=periods, prob=prob, random_seed=random_seed, axes=axes,
+        periods=periods, marker_terms=marker_terms, hazard_terms=hazard_terms, prob=prob,
+        random_seed=random_seed, axes=axes,
     )[0]  # fmt: skip
 
 
@@ -57,6 +61,8 @@ def prediction_updates(
     id: Any = None,
     marker: str | None = None,
     periods: pd.DataFrame | None = None,
+    marker_terms: TermValues = None,
+    hazard_terms: TermValues = None,
     prob: float = 0.95,
     random_seed: RandomState = 0,
     axes: Any = None,
@@ -74,6 +80,7 @@ def prediction_updates(
     _, time, value = coded_visits(patient, fit.marker(marker).spec)
     for (history, future), landmark in zip(axes, landmarks, strict=True):
         options: Any = {"landmark": landmark, "periods": periods, "random_seed": random_seed}
+        options |= {"marker_terms": marker_terms, "hazard_terms": hazard_terms}
         seen = snapped(time, landmark, fit.design.span[1]) <= landmark
         first = snapped(time.min(initial=fit.design.span[0]), landmark, fit.design.span[1])
         past = np.unique(np.linspace(first, landmark, _POINTS))

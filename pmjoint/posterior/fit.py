@@ -120,13 +120,6 @@ class Fit:
         offsets = self.offsets(self.thinned(100))
         return NONE if offsets is None else offsets.mean(axis=0)
 
-    def refuse_added_terms(self, what: str) -> None:
-        if added := self.record["added_terms"]:
-            raise FitError(
-                f"{what} cannot allow for the term {added[0]!r} that was added to this model, "
-                "because only the PyMC graph knows how to compute it."
-            )
-
     def coords(self, positions: np.ndarray) -> dict[str, np.ndarray]:
         return {
             "chain": self.posterior["chain"].to_numpy(),

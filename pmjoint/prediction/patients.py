@@ -7,20 +7,21 @@ import numpy as np
 import xarray as xr
 from pymc.util import RandomState, get_random_generator
 
-from pmjoint.data import Histories
+from pmjoint.data import Histories, JointData
 from pmjoint.data.rounding import snapped
 from pmjoint.design.cohort import Cohort
 from pmjoint.errors import SpecError
 from pmjoint.integration.effects import EffectSampler, personal_noise
 from pmjoint.integration.markers import marker_values
 from pmjoint.kernel.incidence import incidences, paths
-from pmjoint.kernel.likelihood import Likelihood
+from pmjoint.kernel.likelihood import NONE, Likelihood
 from pmjoint.kernel.units import event_free
 from pmjoint.posterior.arrays import as_times, empty_draws
 from pmjoint.posterior.fit import Fit
 from pmjoint.prediction.landmark import as_known, formulas_from, without_period
 from pmjoint.prediction.plans import with_plan
 from pmjoint.prediction.requests import check_reach, read_landmarks, read_patients
+from pmjoint.prediction.terms import GivenTerms, TermValues, subject_terms
 
 DRAWS = 1_000
 _NUMBERS_AT_ONCE = 12_000_000
@@ -32,6 +33,7 @@ class _Batch(NamedTuple):
     times: np.ndarray  # (subject, time)
     parameters: np.ndarray
     effects: np.ndarray
+    offsets: np.ndarray | None
     seed: int
 
 
@@ -43,6 +45,7 @@ def _predict(
     visits: Any,
     subjects: Any,
     periods: Any,
+    given: GivenTerms,
     landmark: Any,
     times: Any,
     relative: bool,
@@ -55,7 +58,9 @@ def _predict(
     cohort = read_patients(fit, visits, subjects, periods)
     times = as_times(times)
     landmarks = read_landmarks(fit, landmark, cohort.ids)
-    has_record = isinstance(visits, Histories) or (visits is None and subjects is None)
+    is_own = visits is None and subjects is None
+    terms = subject_terms(fit, cohort, given, is_own or isinstance(visits, JointData))
+    has_record = is_own or isinstance(visits, Histories)
     # Recorded periods end at each exit, so those after the landmark would tell who survived.
     held = list(design.changing) if has_record else formulas_from(design, "visits")
     cohort = as_known(design, cohort, landmarks, held)
@@ -82,14 +87,17 @@ def _predict(
     parameters = fit.draws(positions)
     flat = result.data.reshape(-1, *result.shape[-2 - len(extra) :])
     width = (len(design.hazards) + 1) * len(times) + 6 * design.n_effects + 6
+    width += terms.n_columns if terms.terms else 0
     step = max(1, _NUMBERS_AT_ONCE // (len(parameters) * width))
     for rows in np.split(np.arange(len(cohort)), np.arange(step, len(cohort), step)):
-        some = cohort.take(rows)
-        likelihood = Likelihood(design, some, event_free(design, some, landmarks[rows]))
+        some, offsets = cohort.take(rows), terms.draws(positions, rows)
+        typical = NONE if offsets is None else offsets.mean(axis=0)
+        likelihood = Likelihood(design, some, event_free(design, some, landmarks[rows]), typical)
         sampler = EffectSampler(likelihood, fit.orders, fit.centre)
         noise = personal_noise(seed, some.ids, sampler.n_normals(len(parameters)), design.n_effects)
-        effects = np.array([draw.effects for draw in sampler.draws(parameters, noise)])
-        values = compute(_Batch(some, landmarks[rows], absolute[rows], parameters, effects, seed))
+        effects = np.array([draw.effects for draw in sampler.draws(parameters, noise, offsets)])
+        batch = _Batch(some, landmarks[rows], absolute[rows], parameters, effects, offsets, seed)
+        values = compute(batch)
         flat[:, rows] = values.mean(axis=0) if average else values
     flat[:, unknown] = np.nan
     result.attrs["time_unit"] = design.layout.time_unit or ""
@@ -105,6 +113,7 @@ def _outcomes(fit: Fit, batch: _Batch) -> np.ndarray:
         batch.parameters,
         batch.effects,
         np.arange(len(batch.cohort)),
+        batch.offsets,
     )
 
 
@@ -116,6 +125,8 @@ def predict_incidence(
     landmark: Any,
     times: Any,
     periods: Any = None,
+    marker_terms: TermValues = None,
+    hazard_terms: TermValues = None,
     relative: bool = False,
     draws: int | None = None,
     average: bool = False,
@@ -136,6 +147,11 @@ def predict_incidence(
         Hazard covariates that change, as in ``JointData``, as far ahead as they are known at the
         landmark. Each patient's last row carries on. With tables, it holds their past too. With a
         ``JointData`` or the fit's own subjects, it takes over from their record at the landmark.
+    marker_terms, hazard_terms
+        Values of the terms given to ``add_likelihood``, under the same keys. Each is a number, a
+        Series or dict by id, or a DataArray with any of the dimensions chain, draw and subject,
+        matched by label. A term that is left out takes its stored draws, but only for the fit's
+        own subjects: no tables, or a ``JointData`` whose ids and records are all in the fit.
     draws
         How many evenly spaced posterior draws to use: 1,000 by default.
     average
@@ -153,6 +169,7 @@ def predict_incidence(
         fit, lambda batch: _outcomes(fit, batch)[:, :, :-1], {"cause": list(fit.design.spec.causes)},
         visits=visits, subjects=subjects, periods=periods, landmark=landmark, times=times,
         relative=relative, draws=draws, average=average, random_seed=random_seed,
+        given=GivenTerms(marker_terms, hazard_terms),
     ).rename("incidence")  # fmt: skip
 
 
@@ -164,6 +181,8 @@ def predict_survival(
     landmark: Any,
     times: Any,
     periods: Any = None,
+    marker_terms: TermValues = None,
+    hazard_terms: TermValues = None,
     relative: bool = False,
     draws: int | None = None,
     average: bool = False,
@@ -175,6 +194,7 @@ def predict_survival(
         fit, lambda batch: _outcomes(fit, batch)[:, :, -1], {},
         visits=visits, subjects=subjects, periods=periods, landmark=landmark, times=times,
         relative=relative, draws=draws, average=average, random_seed=random_seed,
+        given=GivenTerms(marker_terms, hazard_terms),
     ).rename("survival")  # fmt: skip
 
 
@@ -188,6 +208,8 @@ def predict_marker(
     marker: str | None = None,
     measurement: bool = False,
     periods: Any = None,
+    marker_terms: TermValues = None,
+    hazard_terms: TermValues = None,
     relative: bool = False,
     draws: int | None = None,
     average: bool = False,
@@ -201,11 +223,11 @@ def predict_marker(
     def curves(batch: _Batch) -> np.ndarray:
         return marker_values(
             fit.design, chosen, batch.cohort, batch.parameters, batch.effects, batch.times,
-            seed=batch.seed if measurement else None,
+            batch.offsets, seed=batch.seed if measurement else None,
         )  # fmt: skip
 
     return _predict(
         fit, curves, {}, visits=visits, subjects=subjects, periods=periods, landmark=landmark,
         times=times, relative=relative, draws=draws, average=average, random_seed=random_seed,
-        only_future=False,
+        given=GivenTerms(marker_terms, hazard_terms), only_future=False,
     ).rename(chosen.spec.name)  # fmt: skip

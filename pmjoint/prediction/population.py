@@ -17,6 +17,7 @@ from pmjoint.kernel.incidence import incidences, paths
 from pmjoint.posterior.arrays import as_times, empty_draws
 from pmjoint.posterior.fit import Fit
 from pmjoint.prediction.requests import check_reach
+from pmjoint.prediction.terms import GivenTerms, TermValues, profile_terms
 from pmjoint.quadrature.rules import effect_rule, n_rules, time_grid
 
 _NODES_AT_ONCE = 64
@@ -24,7 +25,6 @@ _NODES_AT_ONCE = 64
 
 def _read_profiles(fit: Fit, profiles: Any) -> tuple[Cohort, Any]:
     """The profiles as subjects in the order given, and their labels."""
-    fit.refuse_added_terms("A population curve")
     single = profiles is None or (
         isinstance(profiles, dict) and not any(map(np.ndim, profiles.values()))
     )
@@ -49,17 +49,27 @@ def _follow_up_times(fit: Fit, times: Any) -> np.ndarray:
 
 
 def population_incidence(
-    idata: xr.DataTree, profiles: Any = None, *, times: Any, draws: int = 400
+    idata: xr.DataTree,
+    profiles: Any = None,
+    *,
+    times: Any,
+    marker_terms: TermValues = None,
+    hazard_terms: TermValues = None,
+    draws: int = 400,
 ) -> xr.DataArray:
     """The share of a population with each event by ``times``: (chain, draw, profile, cause, time).
 
     ``profiles`` is a dict of covariates, or a table with one row for each profile. The random
     effects are averaged out within each draw, so intervals show uncertainty about the population,
     not differences between its members.
+
+    A model with terms of the user's own needs their values in ``marker_terms`` and
+    ``hazard_terms``. They are as for ``predict_incidence``, but by profile: the table's index.
     """
     fit = Fit(idata)
     design, times, positions = fit.design, _follow_up_times(fit, times), fit.thinned(draws)
     cohort, labels = _read_profiles(fit, profiles)
+    terms = profile_terms(fit, labels, GivenTerms(marker_terms, hazard_terms))
     coords = fit.coords(positions) | {
         "profile": labels,
         "cause": list(design.spec.causes),
@@ -77,7 +87,10 @@ def population_incidence(
     for profile in range(len(cohort)):
         for nodes in np.array_split(np.arange(len(rule)), -(-len(rule) // _NODES_AT_ONCE)):
             path, effects = np.full(len(nodes), profile), rule[nodes, :-1] @ factors.swapaxes(1, 2)
-            values = incidences(design, cohort.take(path), route, parameters, effects, path)
+            offsets = terms.draws(positions, path)
+            values = incidences(
+                design, cohort.take(path), route, parameters, effects, path, offsets
+            )
             flat[:, profile] += np.einsum("n,dnkt->dkt", weights[nodes], values[:, :, :-1])
     return result.rename("incidence")
 
@@ -88,19 +101,25 @@ def population_marker(
     *,
     times: Any,
     marker: str | None = None,
+    marker_terms: TermValues = None,
+    hazard_terms: TermValues = None,
     draws: int = 1_000,
 ) -> xr.DataArray:
-    """A marker's mean curve in a population, had nobody left: (chain, draw, profile, time)."""
+    """A marker's mean curve in a population, had nobody left: (chain, draw, profile, time).
+
+    See ``population_incidence`` for the other arguments.
+    """
     fit = Fit(idata)
     chosen, times, positions = fit.marker(marker), as_times(times), fit.thinned(draws)
     check_reach(fit, times.max(), stacklevel=2)
     (cohort, labels), parameters = _read_profiles(fit, profiles), fit.draws(positions)
+    offsets = profile_terms(fit, labels, GivenTerms(marker_terms, hazard_terms)).draws(positions)
     result = empty_draws(
         fit.coords(positions) | {"profile": labels, "time": times}, "Ask for fewer times."
     )
     design, effects = fit.design, np.zeros((len(parameters), len(cohort), fit.design.n_effects))
     at = np.repeat(np.arange(len(cohort)), len(times)), np.tile(times, len(cohort))
-    curves = chosen.curves(cohort, design.states(cohort, parameters, effects), *at)
+    curves = chosen.curves(cohort, design.states(cohort, parameters, effects, offsets), *at)
     # The curve is normal over the effects, so the link's inverse needs only one integral.
     rows = cholesky_factor(design, parameters)[:, chosen.effects]
     sds = np.linalg.norm(chosen.curve.value(at[1])[:, chosen.random] @ rows, axis=-1)

@@ -25,7 +25,6 @@ def read_patients(fit: Fit, visits: Any, subjects: Any, periods: Any) -> Cohort:
 
     Only tables take their periods from ``periods``. The others have recorded ones.
     """
-    fit.refuse_added_terms("A prediction")
     design, layout = fit.design, fit.design.layout
     if visits is None and subjects is None:
         return fit.cohort

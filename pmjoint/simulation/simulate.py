@@ -24,6 +24,7 @@ from pmjoint.design.variables import move_baselines, named_variables
 from pmjoint.errors import SpecError
 from pmjoint.pilot.setup import prepare
 from pmjoint.posterior.fit import Fit
+from pmjoint.prediction.terms import GivenTerms, TermValues, fixed_terms, subject_terms
 from pmjoint.simulation.tables import Simulation, as_tables
 from pmjoint.simulation.truth import given_parameters, prior_draw
 from pmjoint.spec import JointSpec, Marker
@@ -41,6 +42,8 @@ def simulate(
     censoring: Any = None,
     entry: Any = None,
     periods: pd.DataFrame | None = None,
+    marker_terms: TermValues = None,
+    hazard_terms: TermValues = None,
     masking: float | Mapping[Any, float] = 0.0,
     unknown: Mapping[str, Sequence[Any]] | None = None,
     after_exit: Literal["drop", "keep"] = "drop",
@@ -68,6 +71,11 @@ def simulate(
     censoring, entry
         When follow-up ends and starts: a number, an array, a frozen scipy distribution or a
         function ``(rng, n)``. Subjects are drawn on condition that they survive to entry.
+    marker_terms, hazard_terms
+        Values added to a marker's mean or a cause's log hazard, as for ``predict_incidence``. A fit
+        needs those of its own terms, except for a ``JointData`` of its own subjects; they come
+        from the same draw as the parameters. A spec takes any. With a spec or with ``parameters``
+        they have no chain or draw.
     masking
         The probability that an event's cause is hidden, or a dict of them by cause.
     unknown
@@ -98,8 +106,8 @@ def simulate(
         schedule = None if visits is None else follow_up.scheduled(visits, n, rng)
 
     if fit:
-        fit.refuse_added_terms("simulate")
-        design, vector = fit.design, fit.parameters[tuple(rng.integers(fit.shape))]
+        chain, draw = rng.integers(fit.shape)
+        design, vector = fit.design, fit.parameters[chain, draw]
     elif like and parameters is None:
         setup = prepare(spec, like)
         design, vector = setup.design, prior_draw(setup, rng)
@@ -115,6 +123,11 @@ def simulate(
         vector = move_baselines(design, given_parameters(design, parameters), 1)
 
     cohort = read(design, people, markers=like is not None)
+    given = GivenTerms(marker_terms, hazard_terms)
+    if fit and parameters is None:
+        offsets = subject_terms(fit, cohort, given, has_outcomes=like is not None).at(chain, draw)
+    else:
+        offsets = fixed_terms(design, fit, cohort.ids, given).at(0, 0)
     limit = follow_up.censoring_like(cohort, rng) if limit is None else limit
     schedules = [schedule or follow_up.schedule_like(cohort, real, limit) for real in cohort.visits]
     if like:
@@ -125,10 +138,10 @@ def simulate(
         raise SpecError(
             f"Every entry must be between the origin, {lower_bound(design.span[0])}, and censoring."
         )
-    outcomes = draw_outcomes(design, cohort, vector, limit, rng)
+    outcomes = draw_outcomes(design, cohort, vector, limit, rng, offsets)
     if after_exit == "drop":
         schedules = [follow_up.until(planned, outcomes.exit) for planned in schedules]
-    measured = draw_values(design, cohort, vector, outcomes.effects, schedules, rng)
+    measured = draw_values(design, cohort, vector, outcomes.effects, schedules, rng, offsets)
     hidden = rng.random(n) < _masking(spec, masking)[outcomes.cause]
     truth = named_variables(design, move_baselines(design, vector, -1))
     return as_tables(
