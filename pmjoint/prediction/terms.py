@@ -209,10 +209,7 @@ def _as_array(name: str, value: TermValue, member: str, labels: np.ndarray) -> x
     if isinstance(value, Real):
         return xr.DataArray(value)
     if isinstance(value, xr.DataArray):
-        index = value.indexes.get(member)
-        # A DataArray that is made from a table's column takes its row numbers as labels.
-        if member == "subject" and isinstance(index, pd.RangeIndex) and 0 not in labels.tolist():
-            refuse_row_numbers(f"The values of {name}", index.rename(None), labels)
+        _refuse_counted_subjects(name, value, labels)
         if "draw" in value.dims and "chain" in value.coords and "chain" not in value.dims:
             return value.expand_dims("chain")  # one chain's draws do not go with another's
         return value
@@ -224,6 +221,16 @@ def _as_array(name: str, value: TermValue, member: str, labels: np.ndarray) -> x
         refuse_row_numbers(f"The values of {name}", value.index, labels)
     numbers = np.fromiter((np.nan if v is pd.NA else v for _, v in value.items()), object)
     return xr.DataArray(numbers, {member: np.fromiter(value.keys(), object)}, member)
+
+
+def _refuse_counted_subjects(name: str, array: xr.DataArray, ids: np.ndarray) -> None:
+    """A DataArray that is made from a table's column takes its row numbers as labels."""
+    index = array.indexes.get("subject")
+    if isinstance(index, pd.RangeIndex) and 0 in index and 0 not in ids.tolist():
+        raise DataError(
+            f"The subjects of {name} count from 0, like row numbers. Label them with a list of "
+            "their ids, as in .assign_coords(subject=subjects['id'].tolist())."
+        )
 
 
 def _positions(name: str, array: xr.DataArray, dim: str, labels: np.ndarray) -> np.ndarray:
