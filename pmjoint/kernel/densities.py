@@ -1,12 +1,12 @@
 """The functions that terms and steps apply, with their derivatives. They are compiled only once."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numba
 
-from pmjoint.kernel import program as pg
-from pmjoint.kernel.lanes import erfc, exp, if_positive, lanes, log, maximum
+from pmjoint.kernel.lanes import Lanes, erfc, exp, if_positive, lanes, log, maximum
+from pmjoint.kernel.program import Function, Kind
 
 _called = numba.njit(
     error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
@@ -14,8 +14,18 @@ _called = numba.njit(
 _LOG_ROOT_2PI = math.log(2 * math.pi) / 2
 
 
+class Measurement(NamedTuple):
+    """A measurement's log density, and its derivatives."""
+
+    value: Lanes
+    slope: Lanes  # in η
+    slope_a: Lanes
+    slope_b: Lanes
+    bend: Lanes  # about minus the second in η, but never negative; it only places the nodes
+
+
 @_called
-def _gamma(x: Any) -> tuple[Any, Any]:
+def _gamma(x: Lanes) -> tuple[Lanes, Lanes]:
     """log Γ and its derivative, by Stirling's series eight steps up."""
     product, slope = lanes(1.0), lanes(0.0)
     for _ in range(8):
@@ -31,41 +41,53 @@ def _gamma(x: Any) -> tuple[Any, Any]:
 
 
 @_called
-def step_function(function: int, x: Any) -> tuple[Any, Any]:
-    if function == pg.LOG_GAMMA:
+def step_function(function: int, x: Lanes) -> tuple[Lanes, Lanes]:
+    """The value and the derivative. ``run_steps`` does IDENTITY and EXP itself."""
+    if function == Function.LOG_GAMMA:
         return _gamma(x)
     logarithm = log(x)
-    if function == pg.LOG:
+    if function == Function.LOG:
         return logarithm, 1.0 / x
-    return x * logarithm, logarithm + 1.0
+    return x * logarithm, logarithm + 1.0  # X_LOG_X
 
 
 @_called
-def term_function(kind: int, eta: Any, a: Any, b: Any) -> tuple[Any, Any, Any, Any, Any]:
-    """A measurement's log density; its derivatives in eta, a and b; and a positive curvature."""
-    if kind == pg.POISSON:
-        mean = exp(eta)
-        return a * eta - b * mean, a - b * mean, eta, -mean, b * mean
-    if kind == pg.STUDENT:
+def measurement(kind: int, eta: Lanes, a: Lanes, b: Lanes) -> Measurement:
+    if kind == Kind.LOG_RATE:  # a η − b e^η
+        rate = exp(eta)
+        return Measurement(a * eta - b * rate, a - b * rate, eta, -rate, b * rate)
+
+    if kind == Kind.STUDENT:  # −a log(1 + b η²)
         spread = 1.0 + b * eta * eta
         logarithm, bend = log(spread), 2.0 * a * b / spread
-        return -a * logarithm, -bend * eta, -logarithm, -a * eta * eta / spread, bend
-    if kind == pg.CENSORED_NORMAL:
+        return Measurement(-a * logarithm, -bend * eta, -logarithm, -a * eta * eta / spread, bend)
+
+    if kind == Kind.CENSORED_NORMAL:  # log Φ(b η)
         z = b * eta
         inverse, log_normal = 1.0 / maximum(z * z, 1.0), -0.5 * z * z - _LOG_ROOT_2PI
+        # An asymptotic series takes over before erfc underflows.
         tail = 0.5 * log(inverse) + log_normal - inverse * (1.0 - 2.5 * inverse)
         value = if_positive(z + 30.0, log(0.5 * erfc(-z * 0.5**0.5)), tail)
         ratio = exp(log_normal - value)
-        return value, b * ratio, lanes(0.0), eta * ratio, b * b * maximum(ratio * (ratio + z), 0.0)
+        bend = b * b * maximum(ratio * (ratio + z), 0.0)
+        return Measurement(value, b * ratio, lanes(0.0), eta * ratio, bend)
+
+    # p = expit(η) and rest = 1 − p, neither by cancellation.
     small = exp(-maximum(eta, -eta))
     high = 1.0 / (1.0 + small)
     low = small * high
     p, rest = if_positive(eta, high, low), if_positive(eta, low, high)
-    if kind == pg.BINOMIAL:
+
+    if kind == Kind.LOG_ODDS:  # a η − b log(1 + e^η)
         softplus = maximum(eta, 0.0) - log(high)
-        return a * eta - b * softplus, a - b * p, eta, -softplus, b * p * rest
-    first, d_first = _gamma(b * p)
-    second, d_second = _gamma(b * rest)
-    d_eta = p * rest * (a - b * (d_first - d_second))
-    bend = b * p * rest + 0.7 * (p * p + rest * rest)  # about the Fisher information
-    return a * p - first - second, d_eta, p, -p * d_first - rest * d_second, bend
+        return Measurement(a * eta - b * softplus, a - b * p, eta, -softplus, b * p * rest)
+
+    if kind == Kind.BETA:  # a p − log Γ(b p) − log Γ(b (1 − p))
+        first, d_first = _gamma(b * p)
+        second, d_second = _gamma(b * rest)
+        slope = p * rest * (a - b * (d_first - d_second))
+        bend = b * p * rest + 0.7 * (p * p + rest * rest)  # about the Fisher information
+        return Measurement(a * p - first - second, slope, p, -p * d_first - rest * d_second, bend)
+
+    unknown = lanes(math.nan)
+    return Measurement(unknown, unknown, unknown, unknown, unknown)

@@ -19,6 +19,7 @@ from numba.core.typing import arraydecl, templates
 from numba.extending import intrinsic, lower_cast, models, register_model
 
 WIDTH = 16
+Lanes = Any  # it exists only in compiled code
 
 _DOUBLES = ir.VectorType(ir.DoubleType(), WIDTH)
 _INTEGERS = ir.VectorType(ir.IntType(64), WIDTH)
@@ -164,8 +165,10 @@ def _type_first(function: Callable, typer: Callable) -> None:
 
 
 def _type_item(array: Any, index: Any) -> Any:
-    """numba's own rule for indexing, on the two kinds of array that the kernels read."""
-    ours = isinstance(array, types.Array) and array.dtype in (lanes_type, types.uint32)
+    """numba's own rule for indexing, on the kinds of array that the kernels read."""
+    if not isinstance(array, types.Array):
+        return None
+    ours = array.dtype in (lanes_type, types.uint32) or isinstance(array.dtype, types.Record)
     if ours and all(isinstance(i, types.Integer) for i in getattr(index, "types", [index])):
         found = arraydecl.get_array_index_type(array, index)
         return templates.signature(found.result, array, found.index)
@@ -243,13 +246,44 @@ def view(context: Any, array: Any) -> Any:
 
 
 @intrinsic
+def floats(context: Any, array: Any) -> Any:
+    """The reverse of ``view``: see lanes of shape (row,) as floats of shape (row, WIDTH)."""
+    result = types.Array(types.float64, 2, "C")
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        source = context.make_array(array)(context, builder, args[0])
+        target = context.make_array(result)(context, builder)
+        width, size = (context.get_constant(types.intp, n) for n in (WIDTH, 8))
+        context.populate_array(
+            target,
+            data=builder.bitcast(source.data, ir.DoubleType().as_pointer()),
+            shape=[source.nitems, width],
+            strides=[source.itemsize, size],
+            itemsize=size,
+            meminfo=None,
+        )
+        return target._getvalue()
+
+    return result(array), emit
+
+
+@intrinsic
 def keep(context: Any, arrays: Any) -> Any:
     """Use a tuple of arrays, so that numba does not free them earlier, while they have views."""
     return types.none(arrays), lambda context, *_: context.get_dummy_value()
 
 
 # numba's cache watches only the file that defines a kernel, so entry points close over this too.
-_SOURCES = ("lanes.py", "program.py", "densities.py", "blocks.py", "evaluation.py", "sites.py")
+_SOURCES = (
+    "lanes.py",
+    "program.py",
+    "densities.py",
+    "blocks.py",
+    "gaussian.py",
+    "terms.py",
+    "evaluation.py",
+    "sites.py",
+)
 SOURCE_HASH = hashlib.sha256(
     b"".join(Path(__file__).with_name(name).read_bytes() for name in _SOURCES)
 ).hexdigest()[:16]
@@ -263,4 +297,4 @@ helper = numba.njit(
 )
 """Decorator for the parts of a kernel. They allocate nothing, so need no reference counting."""
 body = numba.njit(inline="always")
-"""Decorator for a kernel's main loop, which would otherwise be compiled twice."""
+"""Decorator for code that is pasted into its caller. A main loop would otherwise compile twice."""

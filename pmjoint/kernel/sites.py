@@ -4,15 +4,16 @@ A *site* joins the Gaussian part, so that the whitening allows for the outcome t
 out again by site terms. It moves the nodes and never the density, so any site is exact.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import numba
 import numpy as np
+from numba.core.dispatcher import Dispatcher
 
 from pmjoint.kernel import blocks as bk
-from pmjoint.kernel import program as pg
-from pmjoint.kernel.blocks import Array
-from pmjoint.kernel.densities import term_function
+from pmjoint.kernel import gaussian as gs
+from pmjoint.kernel.blocks import Array, signed
+from pmjoint.kernel.densities import measurement
 from pmjoint.kernel.lanes import (
     SOURCE_HASH,
     body,
@@ -26,154 +27,185 @@ from pmjoint.kernel.lanes import (
     total,
     view,
 )
+from pmjoint.kernel.program import ZERO, Kind, Tables, unpack
 
-_LINEAR, _B, _STATE, _SLOPE, _PULL, _WHITE, _STEP, _OUT = range(8)
-_PRIOR, _PRECISION, _CURVATURE, _SYSTEM, _ROOT = range(5)
 _MAX_ITERATIONS = 60
 _SETTLED = 1e-3  # squared distance from a mode, in SDs, at which a search from a start ends
 _LARGEST_MOVE = 2.0  # of any predictor in one Newton step, since an exponential overshoots
 
 
+class Expansion(NamedTuple):
+    """The sum of the terms to second order, around the effects ``b``."""
+
+    b: Array
+    state: Array
+    slope: Array  # in the state
+    curvature: Array  # in the state; only the part that is never negative
+
+
+class System(NamedTuple):
+    """Room to solve ``matrix @ solution = vector``."""
+
+    matrix: Array  # its lower triangle becomes its Cholesky factor L
+    vector: Array
+    root: Array  # L⁻ᵀ
+    white: Array  # L⁻¹ vector
+    solution: Array
+
+
 @helper
-def _expand(
-    tables: bk.Tables, block: int, slot: Array, local: int, vector: Array, curvature: Array
-) -> None:
-    """The terms' gradient in the state, and the part of their curvature that is never negative."""
-    terms, columns, state = tables.terms, tables.columns, vector[_STATE]
-    start, stop = tables.blocks[block, pg.TERM_END], tables.blocks[block + 1, pg.TERM_END]
-    for s in range(len(tables.effect_of)):
-        state[s] = slot[local + pg.STATE + s] + vector[_B, tables.effect_of[s]]
-        vector[_SLOPE, s] = 0.0
-        for c in range(len(tables.effect_of)):
+def _expand(tables: Tables, terms: Array, slot: Array, expansion: Expansion) -> None:
+    """Fill the rest of ``expansion`` from its b."""
+    header, columns, effect_of = tables.header, tables.columns, tables.effect_of
+    b, state, slope, curvature = expansion
+    for s in range(len(effect_of)):
+        state[s] = slot[header.first_state_slot + s] + b[effect_of[s]]
+        slope[s] = 0.0
+        for c in range(len(effect_of)):
             curvature[s, c] = 0.0
-    at_exit = slot[local + pg.CENSORED]
-    for t in range(start, stop):
-        if terms[t, pg.KIND] == pg.HAZARD and terms[t, pg.EVENT]:
-            at_exit += slot[terms[t, pg.EVENT]] * exp(bk.predictor(terms, t, columns, slot, state))
-    for t in range(start, stop):
-        eta, a = bk.predictor(terms, t, columns, slot, state), slot[terms[t, pg.TOTAL]]
-        if terms[t, pg.KIND] == pg.HAZARD:
+    at_exit = slot[header.censored_slot]
+    for t in range(len(terms)):
+        if terms[t].event != ZERO:
+            at_exit += slot[terms[t].event] * exp(bk.predictor(terms[t], columns, slot, state))
+    for t in range(len(terms)):
+        term = terms[t]
+        eta = bk.predictor(term, columns, slot, state)
+        if term.kind == Kind.HAZARD:  # −total e^η + log(at_exit), without the log's curvature
             hazard = exp(eta)
-            bend = a * hazard
-            slope = slot[terms[t, pg.EVENT]] * hazard / at_exit - bend
+            bend = slot[term.total] * hazard
+            d_eta = slot[term.event] * hazard / at_exit - bend
         else:
-            _, slope, _, _, bend = term_function(
-                terms[t, pg.KIND], eta, a, slot[terms[t, pg.AFTER]]
-            )
-            slope, bend = slot[terms[t, pg.EVENT]] * slope, slot[terms[t, pg.EVENT]] * bend
-        first, loadings = terms[t, pg.FIRST_COLUMN], terms[t, pg.LOADINGS]
-        for i in range(terms[t, pg.N_COLUMNS]):
-            vector[_SLOPE, columns[first + i]] += slope * slot[loadings + i]
+            found = measurement(term.kind, eta, slot[term.a], slot[term.b])
+            d_eta, bend = slot[term.mask] * found.slope, slot[term.mask] * found.bend
+        # With λ the loadings, slope += d_eta λ and curvature += bend λ λ'.
+        first, loadings = term.first_column, term.first_loading
+        for i in range(term.n_columns):
+            slope[columns[first + i]] += d_eta * slot[loadings + i]
             scaled = bend * slot[loadings + i]
-            for j in range(terms[t, pg.N_COLUMNS]):
+            for j in range(term.n_columns):
                 curvature[columns[first + i], columns[first + j]] += scaled * slot[loadings + j]
 
 
 @helper
 def _newton_step(
-    tables: bk.Tables, block: int, slot: Array, q: int, vector: Array, matrix: Array, apart: bool
+    tables: Tables,
+    terms: Array,
+    slot: Array,
+    gaussian: gs.Gaussian,
+    expansion: Expansion,
+    system: System,
+    apart: bool,
 ) -> float:
     """Move b toward its mode, and return the block's squared distance from it in SDs.
 
     With ``apart``, no lane's path depends on the others, which matters when it has several modes.
     """
-    effect_of, terms, system = tables.effect_of, tables.terms, matrix[_SYSTEM]
+    effect_of, q = tables.effect_of, signed(tables.header.n_effects)
+    matrix, vector, root, white, step = system
+    # (P + Z' curvature Z) step = h − P b + Z' slope
     for r in range(q):
-        vector[_PULL, r] = vector[_LINEAR, r]
+        vector[r] = gaussian.shift[r]
         for c in range(q):
-            system[r, c] = matrix[_PRECISION, r, c]
-            vector[_PULL, r] -= system[r, c] * vector[_B, c]
+            matrix[r, c] = gaussian.precision[r, c]
+            vector[r] -= matrix[r, c] * expansion.b[c]
     for s in range(len(effect_of)):
-        vector[_PULL, effect_of[s]] += vector[_SLOPE, s]
+        vector[effect_of[s]] += expansion.slope[s]
         for c in range(len(effect_of)):
-            system[effect_of[s], effect_of[c]] += matrix[_CURVATURE, s, c]
-    bk.factorise(system, q, matrix[_ROOT])
-    bk.whiten(matrix[_ROOT], vector[_PULL], q, vector[_WHITE])
-    bk.colour(matrix[_ROOT], vector[_WHITE], q, vector[_STEP])
+            matrix[effect_of[s], effect_of[c]] += expansion.curvature[s, c]
+    gs.factorise(matrix, q, root)
+    gs.whiten(root, vector, q, white)
+    gs.colour(root, white, q, step)
     largest = lanes(_LARGEST_MOVE**2)
-    for t in range(tables.blocks[block, pg.TERM_END], tables.blocks[block + 1, pg.TERM_END]):
+    for t in range(len(terms)):
+        term = terms[t]
         move = lanes(0.0)
-        for c in range(terms[t, pg.N_COLUMNS]):
-            effect = effect_of[tables.columns[terms[t, pg.FIRST_COLUMN] + c]]
-            move += slot[terms[t, pg.LOADINGS] + c] * vector[_STEP, effect]
-        if apart and terms[t, pg.KIND] == pg.HAZARD:  # it may be there only for other lanes
-            move = if_positive(slot[terms[t, pg.TOTAL]] + slot[terms[t, pg.EVENT]], move, 0.0)
+        for c in range(term.n_columns):
+            effect = effect_of[tables.columns[term.first_column + c]]
+            move += slot[term.first_loading + c] * step[effect]
+        if apart and term.kind == Kind.HAZARD:  # it may be there only for other lanes
+            move = if_positive(slot[term.total] + slot[term.event], move, 0.0)
         largest = maximum(move * move, largest)
     distance, damping = lanes(0.0), _LARGEST_MOVE / sqrt(largest)
     for r in range(q):
-        distance += vector[_WHITE, r] * vector[_WHITE, r]
+        distance += white[r] * white[r]
     if apart:
         damping = if_positive(distance - _SETTLED, damping, 0.0)
         distance = if_positive(distance - _SETTLED, distance, 0.0)
     for r in range(q):
-        vector[_B, r] += damping * vector[_STEP, r]
+        expansion.b[r] += damping * step[r]
     return total(distance)
 
 
 @helper
-def _write_site(columns: Array, vector: Array, matrix: Array) -> None:
-    """Factor the expansion over ``columns`` into ``_OUT``: the rows of L, then L⁻¹ times the slope."""
-    size, system = len(columns), matrix[_SYSTEM]
-    for a in range(size):
-        for b in range(size):
-            system[a, b] = matrix[_CURVATURE, columns[a], columns[b]]
+def _write_site(columns: Array, expansion: Expansion, system: System, site: Array) -> None:
+    """Over ``columns``, the expansion is pull'L'x − x'L L'x / 2. ``site`` gets L by rows, then pull."""
+    size, matrix, vector = len(columns), system.matrix, system.vector
+    for r in range(size):
+        for c in range(size):
+            matrix[r, c] = expansion.curvature[columns[r], columns[c]]
         # A faint ridge, since hazards that are constant in time bend in fewer directions.
-        system[a, a] += 1e-12 * system[a, a] + 1e-200
-        vector[_PULL, a] = vector[_SLOPE, columns[a]]
-        for b in range(size):
-            vector[_PULL, a] += system[a, b] * vector[_STATE, columns[b]]
-    bk.factorise(system, size, matrix[_ROOT])
-    bk.whiten(matrix[_ROOT], vector[_PULL], size, vector[_WHITE])
-    for a in range(size):
-        for b in range(size):
-            vector[_OUT, a * size + b] = system[a, b] if b <= a else lanes(0.0)
-        vector[_OUT, size * size + a] = vector[_WHITE, a]
+        matrix[r, r] += 1e-12 * matrix[r, r] + 1e-200
+        vector[r] = expansion.slope[columns[r]]
+        for c in range(size):
+            vector[r] += matrix[r, c] * expansion.state[columns[c]]
+    gs.factorise(matrix, size, system.root)
+    gs.whiten(system.root, vector, size, system.white)
+    for r in range(size):
+        for c in range(size):
+            site[r * size + c] = matrix[r, c] if c <= r else lanes(0.0)
+        site[size * size + r] = system.white[r]
 
 
 @body
 def _run(
-    parameters: Array,
-    offsets: Array,
-    tables: bk.Tables,
-    local: int,
-    columns: Array,
-    slots: Array,
-    vectors: Array,
-    matrices: Array,
-    modes: Array,
-    out: Array,
+    parameters: Array, offsets: Array, tables: Tables, columns: Array, modes: Array, out: Array
 ) -> None:
-    blocks, effect_of, q = tables.blocks, tables.effect_of, tables.nodes.shape[1] - 1
-    slot, saved, vector, matrix = view(slots[0]), view(slots[1]), view(vectors), view(matrices)
-    zero, n_shared = np.int64(0), np.int64(blocks[0, pg.STEP_END])
-    bk.load_parameters(parameters, q, slot, matrix[_PRIOR])
-    bk.run_steps(tables.steps, zero, n_shared, tables.pool, slot, saved, zero)
-    for block in range(len(tables.units)):
-        row = blocks[block + 1]
-        start, stop = np.int64(blocks[block, pg.STEP_END]), np.int64(row[pg.STEP_END])
-        bk.clear(slot, local, row[pg.SLOT_END])
-        bk.gather(offsets, tables.units, block, slots[0], local + pg.STATE + 2 * len(effect_of))
-        bk.run_steps(tables.steps, start, stop, tables.pool, slot, saved, zero)
-        bk.gaussian_part(
-            tables.pairs, row[pg.N_PAIRS], effect_of, slot, local, q,
-            matrix[_PRIOR], vector[_SLOPE], vector[_LINEAR], matrix[_PRECISION],
-        )  # fmt: skip
+    header = tables.header
+    q = signed(header.n_effects)
+
+    # Working memory: a few allocations, whose rows are then named.
+    n_slots = max(header.max_slots, header.n_shared_steps, header.max_steps)
+    slots = bk.scratch(signed(2), signed(n_slots))
+    slot, step_slopes = view(slots[0]), view(slots[1])
+    offset_slot = slot[header.first_offset_slot :]
+    size = max(q, len(tables.effect_of)) + 1
+    vectors = bk.scratch(signed(9), size * size)
+    matrices = bk.scratch(5 * size, size)
+    v, m = view(vectors), view(matrices.reshape((5, size, size, matrices.shape[2])))
+    gaussian = gs.Gaussian(prior=m[0], precision=m[1], slope=v[0], shift=v[1])
+    expansion = Expansion(b=v[2], state=v[3], slope=v[4], curvature=m[2])
+    system = System(matrix=m[3], root=m[4], vector=v[5], white=v[6], solution=v[7])
+    site = v[8]
+
+    bk.load_parameters(parameters, slot)
+    bk.run_steps(tables.steps[: header.n_shared_steps], tables.data, slot, step_slopes)
+    gs.load_prior(parameters, q, gaussian.prior)
+    for index in range(len(tables.blocks)):
+        block, units = tables.blocks[index], tables.units[index]
+        steps = tables.steps[block.first_step : block.end_step]
+        terms = tables.terms[block.first_term : block.end_term]
+        bk.clear_own(header, block, slot)
+        bk.gather(offsets, units, offset_slot)
+        bk.run_steps(steps, tables.data, slot, step_slopes)
+        gs.gaussian_part(tables, block, slot, q, gaussian)
         for r in range(q):
-            vector[_B, r] = 0.0
-        bk.gather(modes, tables.units, block, vectors[_B], zero)
+            expansion.b[r] = 0.0
+        bk.gather(modes, units, expansion.b)
         distance = np.inf
         for iteration in range(_MAX_ITERATIONS + 1):
-            _expand(tables, block, slot, local, vector, matrix[_CURVATURE])
+            _expand(tables, terms, slot, expansion)
             if distance < 1e-10 or iteration == _MAX_ITERATIONS:
                 break
-            distance = _newton_step(tables, block, slot, q, vector, matrix, len(modes) > 0)
-        bk.scatter(vectors[_B], zero, tables.units, block, np.int64(row[pg.SIZE]), modes)
-        _write_site(columns, vector, matrix)
-        bk.scatter(vectors[_OUT], zero, tables.units, block, np.int64(row[pg.SIZE]), out)
+            distance = _newton_step(
+                tables, terms, slot, gaussian, expansion, system, len(modes) > 0
+            )
+        bk.scatter(expansion.b, units, block.n_units, modes)
+        _write_site(columns, expansion, system, site)
+        bk.scatter(site, units, block.n_units, out)
     keep((slots, vectors, matrices))
 
 
-def _entry_point(version: str) -> Any:
+def _entry_point(version: str) -> Dispatcher:
     @numba.njit(cache=True, nogil=True, error_model="numpy")
     def find_sites(
         parameters: Array,
@@ -189,14 +221,7 @@ def _entry_point(version: str) -> Any:
         ``modes`` (unit, effect) holds starts, and gets the modes. If it is empty, all start at zero.
         """
         version  # noqa: B018 (makes the source hash part of numba's cache key)
-        size = max(np.int64(integers[pg.N_EFFECTS]), np.int64(integers[pg.N_STATE])) + 1
-        n_slots = np.int64(max(integers[pg.N_SLOTS], integers[pg.MAX_STEPS]))
-        square = bk.scratch((_ROOT + 1) * size, size)
-        _run(
-            parameters, offsets, bk.unpack(reals, integers), np.int64(integers[pg.N_SHARED]),
-            columns, bk.scratch(np.int64(2), n_slots), bk.scratch(np.int64(_OUT + 1), size * size),
-            square.reshape((_ROOT + 1, size, size, square.shape[2])), modes, out,
-        )  # fmt: skip
+        _run(parameters, offsets, unpack(reals, integers), columns, modes, out)
 
     return find_sites
 

@@ -6,11 +6,12 @@ import numpy as np
 
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.model import Design
-from pmjoint.kernel import program as pg
 from pmjoint.kernel.lanes import WIDTH
+from pmjoint.kernel.program import ONE, Program
 from pmjoint.kernel.units import Units
 from pmjoint.kernel.write_hazards import HazardWriter
-from pmjoint.kernel.write_markers import MarkerWriter
+from pmjoint.kernel.write_markers import MarkerWriter, write_state
+from pmjoint.kernel.writer import Predictor, ProgramWriter
 from pmjoint.quadrature.mixtures import Mixtures
 from pmjoint.quadrature.rules import dense_rule, effect_rule, ragged, staggered_rule, time_grid
 
@@ -70,35 +71,25 @@ def site_columns(design: Design) -> np.ndarray:
 
 def translate(
     design: Design, cohort: Cohort, units: Units, plan: Plan, offsets: bool = False
-) -> pg.Program:
+) -> Program:
     """With ``offsets`` the kernel takes a column for each marker, then each hazard."""
-    index, sizes = _blocks(units, _effort(plan))
-    n_markers = len(design.markers)
-    writer = pg.ProgramWriter(
-        index, sizes, design.n_parameters, design.effect_of, design.n_effects,
-        offsets * (n_markers + len(design.hazards)),
-    )  # fmt: skip
-    units, blocks = units.take(index), writer.blocks
-    writer.step(
-        blocks, writer.fixed(pg.WEIGHT), pg.ONE, units.sign * (np.arange(WIDTH) < sizes[:, None])
-    )
-    writer.step(blocks, writer.fixed(pg.CENSORED), pg.ONE, ~units.possible.any(axis=-1))
+    writer = _begin(design, units, _effort(plan), offsets)
+    index, blocks = writer.units, writer.blocks
+    units = units.take(index)
     for m, (marker, visits) in enumerate(zip(design.markers, cohort.visits, strict=True)):
+        write_state(writer, design, marker, cohort, units)
         MarkerWriter(writer, design, marker, cohort, visits, units).write()
         if offsets:
             writer.step(blocks, writer.state(marker.first_state), writer.offset(m), 1.0)
-    for k, (hazard, order) in enumerate(zip(design.hazards, plan.orders, strict=True)):
-        grid = time_grid(hazard, order, units.stop.max())
-        part = HazardWriter(writer, design, k, cohort, units, grid)
-        if offsets:
-            writer.step(blocks, part.offset, writer.offset(n_markers + k), 1.0)
-        (part.write_constant if hazard.is_constant else part.write_varying)(units.possible[..., k])
+    for cause, order in zip(range(len(design.hazards)), plan.orders, strict=True):
+        _write_hazard(writer, design, cohort, units, cause, order)
 
     levels = plan.levels[index].max(axis=1)
-    if plan.sites is not None and (sited := blocks[~np.isin(levels, [FAINT, BARE])]).size:
+    sited = blocks[~np.isin(levels, [FAINT, BARE])]
+    if plan.sites is not None and sited.size:
         _write_sites(writer, sited, site_columns(design), plan.sites[index[sited]])
     if plan.corrections is not None:
-        writer.step(blocks, writer.fixed(pg.CONSTANT), pg.ONE, plan.corrections[index])
+        writer.step(blocks, writer.constant_slot, ONE, plan.corrections[index])
     if plan.mixtures is not None:
         has_own = (levels != SAMPLED) & (levels < LATTICE)
         _write_own_nodes(writer, blocks[has_own], plan.mixtures, plan.levels)
@@ -106,6 +97,33 @@ def translate(
     turns = np.where(levels >= LATTICE, (np.cumsum(levels >= LATTICE) - 1) % _TURNS, 0)
     used, rule_of = np.unique(np.c_[levels, turns], axis=0, return_inverse=True)
     return writer.finish([_rule(design.n_effects, *key) for key in used.tolist()], rule_of)
+
+
+def _begin(design: Design, units: Units, levels: np.ndarray, offsets: bool) -> ProgramWriter:
+    """A writer with the units in blocks, which has written their weights and who is censored."""
+    index, sizes = _blocks(units, levels)
+    n_offsets = len(design.markers) + len(design.hazards) if offsets else 0
+    writer = ProgramWriter(
+        index, sizes, design.n_parameters, design.effect_of, design.n_effects, n_offsets
+    )
+    is_real = np.arange(WIDTH) < sizes[:, None]
+    writer.step(writer.blocks, writer.weight_slot, ONE, units.sign[index] * is_real)
+    writer.step(writer.blocks, writer.censored_slot, ONE, ~units.possible[index].any(axis=-1))
+    return writer
+
+
+def _write_hazard(
+    writer: ProgramWriter, design: Design, cohort: Cohort, units: Units, cause: int, order: int
+) -> None:
+    hazard = design.hazards[cause]
+    grid = time_grid(hazard, order, units.stop.max())
+    part = HazardWriter(writer, design, cause, cohort, units, grid)
+    if writer.n_offsets:
+        writer.step(writer.blocks, part.common, writer.offset(len(design.markers) + cause), 1.0)
+    if hazard.is_constant:
+        part.write_constant(units.possible[..., cause])
+    else:
+        part.write_varying(units.possible[..., cause])
 
 
 def _rule(q: int, level: int, turn: int) -> np.ndarray:
@@ -128,7 +146,7 @@ def _effort(plan: Plan) -> np.ndarray:
 
 
 def _write_own_nodes(
-    writer: pg.ProgramWriter, blocks: np.ndarray, mixtures: Mixtures, levels: np.ndarray
+    writer: ProgramWriter, blocks: np.ndarray, mixtures: Mixtures, levels: np.ndarray
 ) -> None:
     if not len(blocks):
         return
@@ -156,19 +174,20 @@ def _blocks(units: Units, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _write_sites(
-    writer: pg.ProgramWriter, blocks: np.ndarray, columns: np.ndarray, sites: np.ndarray
+    writer: ProgramWriter, blocks: np.ndarray, columns: np.ndarray, sites: np.ndarray
 ) -> None:
+    """Add pull'L'x − x'L L'x / 2 to the Gaussian part, and take it out with a term for each η in L'x."""
     size = len(columns)
     factor, pull = sites[..., : size**2].reshape(-1, WIDTH, size, size), sites[..., size**2 :]
     precision, linear = factor @ factor.swapaxes(2, 3), (factor @ pull[..., None])[..., 0]
     for r, column in enumerate(columns):
-        writer.step(blocks, writer.linear(column), pg.ONE, linear[..., r])
+        writer.step(blocks, writer.linear(column), ONE, linear[..., r])
         for c in range(r + 1):
             entry = writer.quadratic(blocks, column, columns[c])
-            writer.step(blocks, entry, pg.ONE, precision[..., r, c])
+            writer.step(blocks, entry, ONE, precision[..., r, c])
     for r in range(size):
         loadings = writer.slots(blocks, size - r)
         for c in range(r, size):
-            writer.step(blocks, loadings + c - r, pg.ONE, factor[..., c, r])
-        total = writer.constant(blocks, pull[..., r])
-        writer.terms(blocks, pg.SITE, columns[r:], loadings, total=total)
+            writer.step(blocks, loadings + c - r, ONE, factor[..., c, r])
+        predictor = Predictor(columns[r:], loadings, size - r)
+        writer.site_terms(blocks, predictor, writer.holding(blocks, pull[..., r]))

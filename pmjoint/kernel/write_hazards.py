@@ -6,9 +6,10 @@ from scipy import sparse
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.hazards import NO_COLUMN, Piece
 from pmjoint.design.model import Design
-from pmjoint.kernel import program as pg
 from pmjoint.kernel.lanes import WIDTH
+from pmjoint.kernel.program import ONE, PARAMETERS, ZERO, Function
 from pmjoint.kernel.units import Units
+from pmjoint.kernel.writer import SHARED, Predictor, ProgramWriter, Slots
 from pmjoint.quadrature.rules import Grid, ragged, split
 
 
@@ -17,7 +18,7 @@ class HazardWriter:
 
     def __init__(
         self,
-        writer: pg.ProgramWriter,
+        writer: ProgramWriter,
         design: Design,
         cause: int,
         cohort: Cohort,
@@ -26,19 +27,20 @@ class HazardWriter:
     ) -> None:
         self.writer, self.cohort, self.units, self.grid = writer, cohort, units, grid
         self.hazard = hazard = design.hazards[cause]
-        self.log_odds = pg.PARAMETERS + design.slices["masking_odds"][cause : cause + 1]
-        self.baseline = pg.PARAMETERS + design.at(hazard, "baseline")
-        self.association = pg.PARAMETERS + design.piece_parameters(hazard)
+        self.log_odds = PARAMETERS + design.slices["masking_odds"][cause : cause + 1]
+        self.baseline = PARAMETERS + design.at(hazard, "baseline")
+        self.association = PARAMETERS + design.piece_parameters(hazard)
         self.stratum = hazard.stratum(cohort)[units.subject]
-        self.offset = writer.common_slots()
+        self.common = writer.common_slots()  # (covariates − their means) · coef
         self.is_parallel = not design.placing[hazard.changing_columns].any()
-        if len(coef := pg.PARAMETERS + design.at(hazard, "coef")):
+        coef = PARAMETERS + design.at(hazard, "coef")
+        if len(coef):
             # Uncentred covariates are stored once for all hazards and markers.
-            centre = writer.slots(np.array([pg.SHARED]))
-            writer.step(pg.SHARED, centre, coef, hazard.means[hazard.formula][:, None])
-            writer.step(writer.blocks, self.offset, centre, -1.0)
+            centre = writer.slots(np.array([SHARED]))
+            writer.step(SHARED, centre, coef, hazard.means[hazard.formula][:, None])
+            writer.step(writer.blocks, self.common, centre, -1.0)
             covariates = cohort.covariates[hazard.formula][units.subject.ravel()]
-            writer.product(writer.blocks, self.offset, coef, covariates)
+            writer.product(writer.blocks, self.common, coef, covariates)
 
     def _log_baseline(
         self, block: np.ndarray, target: np.ndarray, time: np.ndarray, stratum: np.ndarray
@@ -56,17 +58,20 @@ class HazardWriter:
     ) -> None:
         logs = self.writer.slots(block)
         self._log_baseline(block, logs, time, stratum)
-        self.writer.step(block, target, logs, weight, pg.EXP)
+        self.writer.step(block, target, logs, weight, Function.EXP)
 
     def _masking(self, block: np.ndarray) -> np.ndarray:
-        """Slots for the log chance that an event of this cause is recorded as it was."""
-        writer, shared, slots = self.writer, np.array([pg.SHARED]), self.writer.slots(block)
+        """Slots for the log chance that an event of this cause is recorded as it was.
+
+        That is −log(1 + odds) if the cause is known, and log(odds) more if it is masked.
+        """
+        writer, shared, slots = self.writer, np.array([SHARED]), self.writer.slots(block)
         if not len(self.log_odds):
             return slots
-        total = writer.slots(shared)
-        writer.step(shared, total, pg.ONE, 1.0)
-        writer.step(shared, total, self.log_odds, 1.0, pg.EXP)
-        writer.step(block, slots, total, -1.0, pg.LOG)
+        one_plus_odds = writer.slots(shared)
+        writer.step(shared, one_plus_odds, ONE, 1.0)
+        writer.step(shared, one_plus_odds, self.log_odds, 1.0, Function.EXP)
+        writer.step(block, slots, one_plus_odds, -1.0, Function.LOG)
         writer.step(block, slots, self.log_odds, self.units.possible[block].sum(axis=-1) > 1)
         return slots
 
@@ -74,11 +79,11 @@ class HazardWriter:
         """The blocks in which this cause may have acted, and the weights of their hazards at exit."""
         ended = self.writer.blocks[events.any(axis=1)]
         if not with_baseline and not len(self.log_odds):
-            return ended, self.writer.constant(ended, events[ended])
+            return ended, self.writer.holding(ended, events[ended])
         logs, weights = self._masking(ended), self.writer.slots(ended)
         if with_baseline:
             self._log_baseline(ended, logs, self._exit_times(ended), self.stratum[ended])
-        self.writer.step(ended, weights, logs, events[ended], pg.EXP)
+        self.writer.step(ended, weights, logs, events[ended], Function.EXP)
         return ended, weights
 
     def _associations(self, block: np.ndarray, time: np.ndarray) -> np.ndarray:
@@ -98,12 +103,17 @@ class HazardWriter:
             used = np.maximum(used, place * nonzero)
         return np.column_stack([slots, used])
 
-    def _terms(self, block: np.ndarray, predictors: np.ndarray, **weights: np.ndarray) -> None:
-        (slots, used), columns = predictors.T, self.hazard.columns
-        self.writer.terms(
-            block, pg.HAZARD, columns, slots + 1, used, base=slots, offset=self.offset,
-            parallel=self.is_parallel, **weights,
-        )  # fmt: skip
+    def _terms(
+        self,
+        block: np.ndarray,
+        predictors: np.ndarray,
+        total: Slots = ZERO,
+        after: Slots = ZERO,
+        event: Slots = ZERO,
+    ) -> None:
+        slots, used = predictors.T
+        predictor = Predictor(self.hazard.columns, slots + 1, used, slots, self.common)
+        self.writer.hazard_terms(block, predictor, self.is_parallel, total, after, event)
 
     def _whole_intervals(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         edges = np.repeat(self.grid.edges[:, None], WIDTH, axis=1)
@@ -117,14 +127,14 @@ class HazardWriter:
         """One term, weighted by the baseline's integral: a running sum, a gather and a remainder."""
         writer, units, grid, blocks = self.writer, self.units, self.grid, self.writer.blocks
         interval, time, weight = self._whole_intervals()
-        n_edges, shared = len(grid.edges), np.full(len(interval), pg.SHARED)
+        n_edges, shared = len(grid.edges), np.full(len(interval), SHARED)
         n_sums = n_edges * max(len(self.hazard.strata), 1)
         sums = writer.slots(shared[:1], n_sums) + np.arange(n_sums)
         for stratum, mine in enumerate(sums.reshape(-1, n_edges)):
             self._add_baseline(
                 shared, mine[interval + 1], time, np.full(time.shape, stratum), weight
             )
-            writer.step(pg.SHARED, mine[2:], mine[1:-1], 1.0)
+            writer.step(SHARED, mine[2:], mine[1:-1], 1.0)
 
         def integral(until: np.ndarray) -> np.ndarray:
             slots, last = writer.slots(blocks), grid.interval(until)
@@ -149,7 +159,8 @@ class HazardWriter:
         until_stop = integral(units.stop)
         total = since(units.start)
         after = total if (units.middle == units.start).all() else since(units.middle)
-        (ended, weights), event = self._event(events, True), np.full(len(blocks), pg.ZERO)
+        ended, weights = self._event(events, with_baseline=True)
+        event = np.full(len(blocks), ZERO)
         event[ended] = weights
         predictors = self._associations(blocks, np.full(units.stop.shape, grid.edges[-1]))
         self._terms(blocks, predictors, total=total, after=after, event=event)
@@ -163,13 +174,15 @@ class HazardWriter:
             self._log_baseline(block, predictors[:, 0], time, self.stratum[block])
             return predictors
 
-        if can_share := not hazard.is_personal:
+        can_share = not hazard.is_personal
+        if can_share:
             _, time, weight = self._whole_intervals()
-            shared = np.full(len(time), pg.SHARED)
-            shared_logs, shared_weights = log_hazard(shared, time), writer.constant(shared, weight)
+            shared = np.full(len(time), SHARED)
+            shared_logs, shared_weights = log_hazard(shared, time), writer.holding(shared, weight)
         node_ends = np.cumsum(grid.counts)
 
-        for start, stop, scored in (units.start, units.middle, 0), (units.middle, units.stop, 1):
+        spans = (units.start, units.middle, False), (units.middle, units.stop, True)
+        for start, stop, is_scored in spans:
             first = np.searchsorted(grid.edges, start.min(axis=1), "right") - 1
             block, interval = ragged(first, grid.interval(stop.max(axis=1)) + 1)
             low, high = grid.edges[interval, None], grid.edges[interval + 1, None]
@@ -179,17 +192,17 @@ class HazardWriter:
                 ends = node_ends[interval[spanned]]
                 row, node = ragged(ends - grid.counts[interval[spanned]], ends)
                 weights = shared_weights[node]
-                self._terms(
-                    block[spanned][row], shared_logs[node], total=weights, after=weights * scored
-                )
+                after = weights if is_scored else ZERO
+                self._terms(block[spanned][row], shared_logs[node], total=weights, after=after)
             own = ~spanned & (highs > lows).any(axis=1)
             row, lows, highs = self._cut(block[own], lows[own], highs[own])
             node, time, weight = grid.nodes(lows, highs, grid.counts[interval[own][row]])
             block = block[own][row[node]]
-            weights = writer.constant(block, weight)
-            self._terms(block, log_hazard(block, time), total=weights, after=weights * scored)
+            weights = writer.holding(block, weight)
+            after = weights if is_scored else ZERO
+            self._terms(block, log_hazard(block, time), total=weights, after=after)
 
-        ended, weights = self._event(events, False)
+        ended, weights = self._event(events, with_baseline=False)
         self._terms(ended, log_hazard(ended, self._exit_times(ended)), event=weights)
 
     def _cut(self, block: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, ...]:

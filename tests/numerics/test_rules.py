@@ -5,8 +5,8 @@ import pytest
 from scipy import integrate, stats
 
 import pmjoint as pj
-from pmjoint.kernel import program as pg
 from pmjoint.kernel.likelihood import Likelihood, gradient, pointwise
+from pmjoint.kernel.program import read
 from pmjoint.kernel.units import likelihood_units
 from pmjoint.pilot.setup import prepare
 from pmjoint.quadrature.rules import effect_rule, staggered_rule
@@ -30,8 +30,7 @@ def test_sharing_a_pass_changes_no_value_and_no_gradient(trajectory, association
     point, count = setup.pilot.points[0], likelihood.units.count
     shared = likelihood.program(likelihood.sited((6, 6, 1), setup.pilot.parameters, 2))
     apart = shared._replace(integers=shared.integers.copy())
-    start, length = apart.integers[pg.TABLES + 2 * pg.TERMS :][:2]
-    follows = apart.integers[start : start + length].reshape(-1, pg.FOLLOWS + 1)[:, pg.FOLLOWS]
+    follows = read(apart).terms["follows"]
     assert follows.mean() > 0.3
     follows[:] = 0
     for part in 0, 1:
