@@ -1,7 +1,8 @@
 """Call the kernel from Python, and find how finely a likelihood must be integrated."""
 
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,15 @@ from pmjoint.design.model import Design
 from pmjoint.kernel import evaluation
 from pmjoint.kernel.program import Program
 from pmjoint.kernel.sites import find_sites
-from pmjoint.kernel.translate import BARE, FAINT, SAMPLED, Plan, site_columns, translate
+from pmjoint.kernel.translate import (
+    BARE,
+    FAINT,
+    SAMPLED,
+    Plan,
+    site_columns,
+    translate,
+    translate_hazard,
+)
 from pmjoint.kernel.units import Units
 from pmjoint.quadrature.rules import ORDERS, n_rules
 
@@ -128,17 +137,21 @@ class Likelihood(NamedTuple):
         )
 
     def cumulative_hazards(
-        self, orders: tuple[int, ...], points: np.ndarray, effects: Any, offsets: Any = None
+        self,
+        orders: tuple[int, ...],
+        points: np.ndarray,
+        effects: np.ndarray | Sequence[np.ndarray],
+        offsets: np.ndarray | None = None,
     ) -> np.ndarray:
         """Over each unit's scored span: (cause, point, unit). Each point has its ``effects`` (b)."""
-        # With no event, minus the score is the cumulative hazard of the causes left switched on.
-        free = self._replace(units=self.units._replace(possible=self.units.possible & False))
-        program = free.program(free.plan(orders, SAMPLED))
-        result = np.empty((len(self.design.hazards), len(points), self.units.count))
-        for k, j in np.ndindex(result.shape[:2]):
-            added = self.unit_offsets(self.offsets if offsets is None else offsets[j])
-            inputs = _alone(self.design, k, points[j]), effects[j], added
-            result[k, j] = -pointwise(program, self.units.count, *inputs, evaluation.GIVEN).score
+        count, has_offsets = self.units.count, bool(self.offsets.size)
+        result = np.empty((len(self.design.hazards), len(points), count))
+        for k, order in enumerate(orders):
+            program = translate_hazard(self.design, self.cohort, self.units, k, order, has_offsets)
+            for j, point in enumerate(points):
+                added = self.unit_offsets(self.offsets if offsets is None else offsets[j])
+                found = pointwise(program, count, point, effects[j], added, evaluation.GIVEN)
+                result[k, j] = -found.score
         return result
 
     def orders(self, points: np.ndarray, tolerance: float = HAZARD_TOLERANCE) -> tuple[int, ...]:
@@ -211,12 +224,3 @@ class Likelihood(NamedTuple):
 def much_finer(order: int) -> int:
     """An order to check that one against. The very next has the same nodes in short intervals."""
     return next((finer for finer in ORDERS if finer >= 2 * order + 3), ORDERS[-1])
-
-
-def _alone(design: Design, cause: int, parameters: np.ndarray) -> np.ndarray:
-    """Every other cause is switched off by a hugely negative level."""
-    parameters = parameters.copy()
-    for k, hazard in enumerate(design.hazards):
-        if k != cause:
-            parameters[design.at(hazard, "baseline")] -= 300 * hazard.level
-    return parameters

@@ -99,6 +99,21 @@ def translate(
     return writer.finish([_rule(design.n_effects, *key) for key in used.tolist()], rule_of)
 
 
+def translate_hazard(
+    design: Design, cohort: Cohort, units: Units, cause: int, order: int, offsets: bool = False
+) -> Program:
+    """One cause, with no visits or events. Given the effects, the score is −its cumulative hazard."""
+    units = units._replace(possible=np.zeros_like(units.possible))
+    writer = _begin(design, units, np.full(units.count, SAMPLED), offsets)
+    units = units.take(writer.units)
+    for m, marker in enumerate(design.markers):
+        write_state(writer, design, marker, cohort, units)
+        if offsets:
+            writer.step(writer.blocks, writer.state(marker.first_state), writer.offset(m), 1.0)
+    _write_hazard(writer, design, cohort, units, cause, order)
+    return writer.finish([_rule(design.n_effects, SAMPLED, 0)], np.zeros_like(writer.blocks))
+
+
 def _begin(design: Design, units: Units, levels: np.ndarray, offsets: bool) -> ProgramWriter:
     """A writer with the units in blocks, which has written their weights and who is censored."""
     index, sizes = _blocks(units, levels)

@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 
 import pmjoint as pj
-from pmjoint.design.variables import named_variables
+from pmjoint.design.learning import learn
+from pmjoint.design.variables import move_baselines, named_variables
 from pmjoint.kernel import evaluation
-from pmjoint.kernel.likelihood import NONE, pointwise
+from pmjoint.kernel.likelihood import NONE, Likelihood, pointwise
 from pmjoint.kernel.translate import SAMPLED
 from pmjoint.kernel.units import whole
+from pmjoint.simulation.truth import given_parameters
 from tests.components.examples import ASSOCIATIONS, BASELINES, TRAJECTORIES
 from tests.graphs import Graph
+from tests.numerics.test_scores import TRUTH
 from tests.oracle import Oracle
 from tests.study import spec_of, study
 
@@ -73,3 +76,18 @@ def test_strata_two_markers_and_delayed_entry(baseline, options, constant):
     second = [pj.Marker("w", pj.Intercept())]
     spec = spec_of(pj.Linear(), baseline, links, markers=second, strata="site", **options)
     assert worst_error(spec, tables_for(baseline, delayed=True)) < TOLERANCE
+
+
+def test_each_causes_integral_is_its_own_however_large_the_others():
+    tables = study(delayed=True)
+    design, cohort = learn(spec_of(), tables.data())
+    vector = move_baselines(design, given_parameters(design, TRUTH), 1)
+    vector[design.slices["c_baseline"]] += 400
+    b = 0.3 * np.random.default_rng(1).normal(size=(len(cohort), design.n_effects))
+    likelihood = Likelihood(design, cohort, whole(design, cohort))
+    actual = likelihood.cumulative_hazards((8, 8, 8), vector[None], [b])[:, 0]
+    truth = Oracle(design.spec, tables, named_variables(design, vector))
+    for cause, i in np.ndindex(3, 10):
+        span = truth.subjects[i]["entry"], truth.subjects[i]["exit"]
+        expected = truth.cumulative(i, cause, b[[i]], *span).item()
+        assert actual[cause, i] == pytest.approx(expected, rel=TOLERANCE)
