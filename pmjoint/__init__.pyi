@@ -52,7 +52,7 @@ from .posterior.fit import describe
 from .posterior.power_scaling import power_scaling
 from .posterior.scores import add_log_likelihood
 from .posterior.storage import load, save
-from .posterior.subjects import cause_probabilities, fitted_marker, subject_effects
+from .posterior.subjects import add_effects, cause_probabilities, fitted_marker, subject_effects
 from .posterior.summary import contrast, summary
 from .prediction.patients import predict_incidence, predict_marker, predict_survival
 from .prediction.population import baseline_hazard, population_incidence, population_marker

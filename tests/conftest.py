@@ -49,9 +49,9 @@ def scratch(tmp_path, monkeypatch):
 def brief_sampling(monkeypatch):
     """Every fit is one short run, too short to pass the convergence checks."""
 
-    def brief(model, request, *arguments):
+    def brief(target, request, *arguments):
         request = request._replace(draws=60, tune=40, chains=2, nuts={"target_accept": 0.8})
-        return sample_until_sound(model, request, *arguments)
+        return sample_until_sound(target, request, *arguments)
 
     monkeypatch.setattr("pmjoint.sampling.sample.sample_until_sound", brief)
     with warnings.catch_warnings():

@@ -9,12 +9,17 @@ from pymc.backends.arviz import find_constants, find_observations
 import pmjoint as pj
 from pmjoint.design.model import Design
 from pmjoint.design.record import RECORD, decode
-from pmjoint.design.variables import move_baselines, named_variables, variable_labels
+from pmjoint.design.reporting import reported_variables
+from pmjoint.design.variables import move_baselines
 from pmjoint.simulation.truth import given_parameters
 
 
 def design_of(model):
     return Design.from_record(decode(model[RECORD].data)["design"])
+
+
+def planned_of(model):
+    return model[RECORD].tag.built.planned
 
 
 def fit_at(spec, data, parameters, chains=1, draws=4):
@@ -34,21 +39,7 @@ def fit_at(spec, data, parameters, chains=1, draws=4):
 def fit_of(model, vectors):
     """A fit of ``model`` with the likelihood's own parameters (chain, draw, parameter) as draws."""
     design = design_of(model)
-    values = named_variables(design, vectors)
-    if design.markers:
-        factor = values["effect_chol"]
-        values["effect_sd"] = np.linalg.norm(factor, axis=-1)
-        rows = factor / values["effect_sd"][..., None]
-        values["effect_corr"] = rows @ rows.swapaxes(-1, -2)
-    for hazard in design.hazards:
-        name, stars = f"{hazard.slug}_association", []
-        for link in hazard.shared:
-            rows = factor[..., link.marker.effects, :]
-            own = np.linalg.cholesky(rows @ rows.swapaxes(-1, -2))
-            stars.append(np.einsum("...i,...ij->...j", values[name][..., link.terms], own))
-        if stars:
-            values[f"{name}_star"] = np.concatenate(stars, axis=-1)
-    assert set(variable_labels(design)) <= set(values)
+    values = reported_variables(design, vectors)
 
     def dataset(arrays, **leading):
         named = {}

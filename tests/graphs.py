@@ -1,15 +1,19 @@
-"""Evaluate a model's graph in NumPy, since compiling one takes many seconds."""
+"""Evaluate a model's graphs in NumPy, since compiling one takes many seconds."""
 
 import numpy as np
 import pymc as pm
 import pytensor
-from pytensor.graph.traversal import graph_inputs
+import pytensor.tensor as pt
+from pymc.model.transform.conditioning import remove_value_transforms
 
 import pmjoint as pj
-from pmjoint.kernel.likelihood import pointwise
+from pmjoint.design.reporting import TRIANGLES, as_matrix, reported_variables
+from pmjoint.kernel.likelihood import NONE, pointwise
 from pmjoint.kernel.translate import SAMPLED
-from pmjoint.model.builders import EFFECTS
-from pmjoint.model.pool import PYTHON
+from pmjoint.model.graphs import PYTHON
+from pmjoint.sampling.pool import Pool
+from pmjoint.sampling.target import Target
+from pmjoint.sampling.vector import pooled_vector
 
 
 def differences(function, x, step=1e-5):
@@ -18,8 +22,17 @@ def differences(function, x, step=1e-5):
     return np.array([(function(x + h) - function(x - h)) / (2 * step) for h in steps]).T
 
 
+def evaluate_model(model, values, outputs):
+    """``outputs(model)`` at untransformed ``values`` of the free variables."""
+    plain = remove_value_transforms(model)
+    function = pytensor.function(
+        plain.value_vars, outputs(plain), mode=PYTHON, on_unused_input="ignore"
+    )
+    return function(*(values[variable.name] for variable in plain.value_vars))
+
+
 class Graph:
-    """A model as functions of one flat vector of its unconstrained values, bar the effects."""
+    """What the sampler sees, as functions of one flat vector of its coordinates, bar the effects."""
 
     def __init__(self, spec, data, effects="auto", likelihood=True):
         with pm.Model() as self.model:
@@ -27,56 +40,92 @@ class Graph:
             self.parameters = pj.add_parameters(self.setup)
             if likelihood:
                 pj.add_likelihood(self.setup, self.parameters, effects)
-        self.design = self.setup.design
-        self.priors = [v for v in self.model.free_RVs if v.name != EFFECTS]
-        self.ends = np.cumsum([len(v.tag.start[0]) for v in self.priors])
-        self.start = np.concatenate([v.tag.start[0] for v in self.priors])
+        self.design, requests = self.setup.design, self.parameters.requests
+        if likelihood:
+            self.target = Target(self.model)
+            self.pool, self.planned = self.target.pool, self.target.built.planned
+        else:
+            self.pool = Pool(requests.table.rows, set(range(len(requests.table.rows))))
+        self._vector = pooled_vector(self.design, requests, self.pool)
+        coordinates = self.pool.coordinates
+        self.inputs = [own.value for own in coordinates]
+        self.ends = np.cumsum([len(own.start) for own in coordinates])
+        self.start = np.concatenate([own.start for own in coordinates])
+        self.jitter = np.concatenate([np.full(len(own.start), own.scale) for own in coordinates])
         self._functions = {}
 
     def point(self, seed=0):
         """About one posterior SD from the start."""
-        return self.start + 0.7 * self.jitter * np.random.default_rng(seed).normal(
-            size=self.ends[-1]
-        )
+        noise = np.random.default_rng(seed).normal(size=self.ends[-1])
+        return self.start + 0.7 * self.jitter * noise
 
-    @property
-    def jitter(self):
-        return np.concatenate([np.full(len(v.tag.start[0]), v.tag.start[1]) for v in self.priors])
-
-    def evaluate(self, key, make, x, effects=None):
-        inputs = [self.model.rvs_to_values[v] for v in self.priors]
-        inputs += [] if effects is None else [self.model.rvs_to_values[self.model[EFFECTS]]]
+    def _evaluate(self, key, make, x, **extra):
         if key not in self._functions:
+            inputs = [*self.inputs, *(getattr(self.target, name) for name in extra)]
             self._functions[key] = pytensor.function(
                 inputs, make(), mode=PYTHON, on_unused_input="ignore"
             )
-        extra = [] if effects is None else [effects]
-        return self._functions[key](*np.split(x, self.ends[:-1]), *extra)
-
-    def named(self, x):
-        variables = [*self.model.deterministics, *self.priors]
-        values = self.evaluate("named", lambda: self.model.replace_rvs_by_values(variables), x)
-        return {variable.name: value for variable, value in zip(variables, values, strict=True)}
+        return self._functions[key](*np.split(x, self.ends[:-1]), *extra.values())
 
     def vector(self, x):
-        outputs = [self.parameters.vector]
-        return self.evaluate("vector", lambda: self.model.replace_rvs_by_values(outputs), x)[0]
+        return self._evaluate("vector", lambda: self._vector, x)
+
+    def variates(self, x):
+        """The values of the model's own free variables."""
+        values = self._evaluate("values", lambda: self.pool.values, x)
+        return {
+            variate.name: self.pool.variates(variate.handles, values)[... if variate.terms else 0]
+            for variate in self.parameters.variates
+        }
+
+    def named(self, x):
+        """The reported variables, with whole matrices."""
+        named = reported_variables(self.design, self.vector(x))
+        for name in TRIANGLES if self.design.markers else ():
+            named[name] = as_matrix(self.design, name, named.get(name, np.empty(0)))
+        values = self._evaluate("values", lambda: self.pool.values, x)
+        local = {name: v for name, v in self.variates(x).items() if name.endswith("_local")}
+        return (
+            named
+            | local
+            | {n: values[self.pool.at(h)] for n, h in self.parameters.requests.scales.items()}
+        )
 
     def log_prior(self, x):
-        return self.evaluate("prior", lambda: self.model.logp(self.priors), x)
+        return self._evaluate("prior", lambda: self.pool.logp, x)
 
     def log_density(self, x, effects=None):
-        return self.evaluate("density", self.model.logp, x, effects)
+        effects = NONE if effects is None else effects
+        return self._evaluate("density", lambda: self.target.logp, x, effects=effects)
+
+    def gradient(self, x, effects=None):
+        """In the coordinates, then in any effects."""
+
+        def make():
+            return pt.grad(self.target.logp, [*self.inputs, self.target.effects])
+
+        parts = self._evaluate("gradient", make, x, effects=NONE if effects is None else effects)
+        return np.concatenate(parts, axis=None)
 
     def log_prior_of(self, coordinates, x):
         """The prior's density in other coordinates, which are a function of the named variables."""
         jacobian = differences(lambda x: np.hstack(coordinates(self.named(x))), x)
         return self.log_prior(x) - np.linalg.slogdet(jacobian)[1]
 
-    @property
-    def planned(self):
-        tags = (variable.tag for variable in graph_inputs([self.model["survival"]]))
-        return next(tag.planned for tag in tags if hasattr(tag, "planned"))
+    def prior_gap(self, x):
+        """The model's own log prior less the pool's, once it has reported the same parameters."""
+        variates, reported = self.variates(x), reported_variables(self.design, self.vector(x))
+
+        def outputs(model):
+            named = model.replace_rvs_by_values([model[name] for name in reported])
+            return [model.logp([model[name] for name in variates]), *named]
+
+        effects = {"effects": np.zeros((len(self.setup.ids), self.design.n_effects))}
+        logp, *named = evaluate_model(self.model, variates | effects, outputs)
+        for name, value in zip(reported, named, strict=True):
+            np.testing.assert_allclose(value, reported[name], 1e-8, 1e-12, err_msg=name)
+        jacobian = differences(lambda x: np.hstack(list(self.variates(x).values())), x)
+        return logp + np.linalg.slogdet(jacobian)[1] - self.log_prior(x)
 
     def unwhiten(self, x, whitened):
         """Each subject's effects, and the log Jacobian of that affine map."""

@@ -106,7 +106,7 @@ def test_a_combination_works_everywhere(seed, tmp_path):
     x, effects = graph.point(), rng.normal(size=(N, graph.design.n_effects))
     step = 1e-4 * graph.jitter * rng.normal(size=len(x))
     change = graph.log_density(x + step, effects) - graph.log_density(x - step, effects)
-    gradient = graph.evaluate("gradient", lambda: graph.model.dlogp(graph.priors), x, effects)
+    gradient = graph.gradient(x, effects)[: len(x)]
     assert change == pytest.approx(2 * gradient @ step, rel=1e-4, abs=1e-8)
 
     vectors = np.array([[graph.vector(graph.point(draw)) for draw in range(4)]])

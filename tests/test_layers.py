@@ -8,9 +8,10 @@ from pathlib import Path
 import pmjoint
 
 LAYERS = [
-    "errors", "arguments", "data", "components", "description", "spec", "design", "priors",
-    "quadrature", "curves", "kernel", "integration", "pilot", "model", "posterior", "prediction",
-    "sampling", "simulation", "accuracy", "checks", "workflows", "datasets", "plots",
+    "errors", "arguments", "internals", "data", "components", "description", "spec", "design",
+    "priors", "quadrature", "curves", "kernel", "integration", "pilot", "model", "posterior",
+    "prediction", "sampling", "simulation", "accuracy", "checks", "workflows",
+    "datasets", "plots",
 ]  # fmt: skip
 
 

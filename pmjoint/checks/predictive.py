@@ -1,10 +1,11 @@
-"""Posterior predictive checks: the study run again under the fit, dropout and censoring included."""
+"""Predictive checks: the study run again under a fit or a prior, dropout and censoring included."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import xarray as xr
 from numpy.typing import ArrayLike
 from pymc.util import RandomState, get_random_generator
@@ -12,6 +13,7 @@ from pymc.util import RandomState, get_random_generator
 from pmjoint.accuracy.unknown import CauseShares
 from pmjoint.arguments import require_count, require_probability
 from pmjoint.checks.nonparametric import aalen_johansen, followed_times
+from pmjoint.checks.prior import fit_or_prior
 from pmjoint.checks.risk_sets import RiskSets
 from pmjoint.components.families import Normal
 from pmjoint.curves.draws import Outcomes, draw_outcomes, draw_values
@@ -34,7 +36,7 @@ class _Study(NamedTuple):
 
 
 def check_incidence(
-    idata: xr.DataTree,
+    idata: xr.DataTree | pm.Model,
     times: ArrayLike | None = None,
     *,
     start: float | None = None,
@@ -47,6 +49,8 @@ def check_incidence(
 ) -> xr.Dataset:
     """Each cause's nonparametric cumulative incidence, in the data and in replicated studies.
 
+    Given a model in place of a fit, the studies are drawn from its priors.
+
     The result has ``observed``, and the replicates' ``mean``, ``lower`` and ``upper``, by cause and
     time; ``replicated`` itself; and a ``p_value`` for each cause's whole curve. By default the
     times run until 5% of the subjects are left. The curves are for those event-free at ``start``,
@@ -58,7 +62,9 @@ def check_incidence(
     Terms of the user's own take their stored draws, unless ``marker_terms`` or ``hazard_terms``
     gives other values, as for `predict_incidence`.
     """
-    fit, rng = Fit(idata), get_random_generator(random_seed)
+    require_count("draws", draws, 2, 100_000)
+    rng = get_random_generator(random_seed)
+    fit = fit_or_prior(idata, draws, rng)
     cohort = fit.cohort
     require_probability(prob)
     if fit.design.spec.masking:
@@ -98,7 +104,7 @@ def check_incidence(
 
 
 def check_marker(
-    idata: xr.DataTree,
+    idata: xr.DataTree | pm.Model,
     marker: str | None = None,
     *,
     periods: int = 8,
@@ -113,9 +119,12 @@ def check_marker(
     Replicated subjects leave at their own replicated events, so both sides describe those still
     followed. Visits are grouped into ``periods`` of about equal size. The result is laid out like
     that of `check_incidence`, by ``quantile`` and ``time``. Counts and levels are compared by
-    their mean. ``marker_terms`` and ``hazard_terms`` are as for `check_incidence`.
+    their mean. ``marker_terms`` and ``hazard_terms``, and a model in place of a fit, are as for
+    `check_incidence`.
     """
-    fit, rng = Fit(idata), get_random_generator(random_seed)
+    require_count("draws", draws, 2, 100_000)
+    rng = get_random_generator(random_seed)
+    fit = fit_or_prior(idata, draws, rng)
     design, cohort = fit.design, fit.cohort
     index = design.spec.markers.index(fit.marker(marker).spec)
     require_count("periods", periods, 1, 100)
@@ -164,7 +173,6 @@ def _studies(
     fit: Fit, cohort: Cohort, given: GivenTerms, draws: int, rng: np.random.Generator
 ) -> Iterator[_Study]:
     """New effects, not the fitted ones: those have seen the outcomes, and would hide a poor fit."""
-    require_count("draws", draws, 2, 100_000)
     terms = subject_terms(fit, fit.cohort, given, has_outcomes=True)
     for position in np.linspace(0, fit.n_draws - 1, draws).astype(int):
         chain, draw = divmod(position, fit.shape[1])

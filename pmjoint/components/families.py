@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable as Tensor
 from scipy import special
 
 from pmjoint.arguments import require_count
@@ -15,7 +18,9 @@ from pmjoint.errors import SpecError
 
 MAX_LEVELS = 50
 _LEAST_SPREAD = {"log": 2.0, "logit": 3.0}
+_LARGEST_LOG_COUNT = 30.0  # NumPy cannot draw counts far beyond it
 Values = dict[str, np.ndarray]
+Tensors = dict[str, Tensor]
 
 
 class Extra(NamedTuple):
@@ -56,6 +61,14 @@ class Family(Component):
 
     def extras(self, spread: float) -> dict[str, Extra]:
         return {}
+
+    def variable(self, eta: Tensor, extras: Tensors, trials: np.ndarray) -> Tensor:
+        """The measurements as an unnamed PyMC distribution, such as ``pm.Normal.dist(...)``."""
+        raise NotImplementedError
+
+    def observed(self, values: np.ndarray) -> np.ndarray:
+        """The recorded values as that distribution takes them."""
+        return values
 
     def distribution(self, eta: np.ndarray, extras: Values, trials: np.ndarray) -> Any:
         """A frozen scipy distribution, or something with its ``rvs``, ``logcdf`` and ``logsf``."""
@@ -119,6 +132,16 @@ class Normal(Family):
     def extras(self, spread: float) -> dict[str, Extra]:
         return {"sigma": Extra(half_normal(2.5 * spread), spread / 2)}
 
+    def variable(self, eta: Tensor, extras: Tensors, trials: np.ndarray) -> Tensor:
+        errors = pm.Normal.dist(eta, extras["sigma"])
+        if self.lower is None and self.upper is None:
+            return errors
+        return pm.Censored.dist(errors, self.lower, self.upper)
+
+    def observed(self, values: np.ndarray) -> np.ndarray:
+        (lower, upper), side = self.limits(), self.censored(values)
+        return np.select([side < 0, side > 0], [lower, upper], values)
+
     def distribution(self, eta: np.ndarray, extras: Values, trials: np.ndarray) -> Any:
         return _stats().norm(eta, extras["sigma"])
 
@@ -142,6 +165,9 @@ class StudentT(Family):
 
     def extras(self, spread: float) -> dict[str, Extra]:
         return Normal().extras(spread) | {"nu": Extra(Prior("Gamma", alpha=2, beta=0.1), 8.0)}
+
+    def variable(self, eta: Tensor, extras: Tensors, trials: np.ndarray) -> Tensor:
+        return pm.StudentT.dist(extras["nu"], mu=eta, sigma=extras["sigma"])
 
     def distribution(self, eta: np.ndarray, extras: Values, trials: np.ndarray) -> Any:
         return _stats().t(extras["nu"], eta, extras["sigma"])
@@ -182,12 +208,20 @@ class Bernoulli(_Counts):
     def working(self, values: np.ndarray, trials: np.ndarray) -> np.ndarray:
         return np.log((values + 0.15) / (trials - values + 0.15))
 
+    def variable(self, eta: Tensor, extras: Tensors, trials: np.ndarray) -> Tensor:
+        if (trials == 1).all():
+            return pm.Bernoulli.dist(logit_p=eta)
+        return pm.Binomial.dist(np.rint(trials).astype(int), logit_p=eta)
+
     def distribution(self, eta: np.ndarray, extras: Values, trials: np.ndarray) -> Any:
         return _stats().binom(np.rint(trials).astype(int), special.expit(eta))
 
 
 class Poisson(_Counts):
     """Counts, with a log link."""
+
+    def variable(self, eta: Tensor, extras: Tensors, trials: np.ndarray) -> Tensor:
+        return pm.Poisson.dist(pt.exp(pt.minimum(eta, _LARGEST_LOG_COUNT)))
 
     def distribution(self, eta: np.ndarray, extras: Values, trials: np.ndarray) -> Any:
         return _stats().poisson(np.exp(np.minimum(eta, 40)))
@@ -200,6 +234,10 @@ class NegativeBinomial(_Counts):
 
     def extras(self, spread: float) -> dict[str, Extra]:
         return {"shape": Extra(_inverse_variance(spread), 3.0)}
+
+    def variable(self, eta: Tensor, extras: Tensors, trials: np.ndarray) -> Tensor:
+        mean = pt.exp(pt.minimum(eta, _LARGEST_LOG_COUNT))
+        return pm.NegativeBinomial.dist(mu=mean, alpha=extras["shape"])
 
     def distribution(self, eta: np.ndarray, extras: Values, trials: np.ndarray) -> Any:
         shape = extras["shape"]
@@ -221,6 +259,9 @@ class Gamma(Family):
 
     def extras(self, spread: float) -> dict[str, Extra]:
         return {"shape": Extra(_inverse_variance(spread), 3 / spread**2)}
+
+    def variable(self, eta: Tensor, extras: Tensors, trials: np.ndarray) -> Tensor:
+        return pm.Gamma.dist(extras["shape"], extras["shape"] * pt.exp(-eta))
 
     def distribution(self, eta: np.ndarray, extras: Values, trials: np.ndarray) -> Any:
         return _stats().gamma(extras["shape"], scale=np.exp(eta) / extras["shape"])
@@ -248,6 +289,9 @@ class Beta(Family):
                 Prior("InverseGamma", alpha=0.5, beta=0.32 / spread**2), 2 + 12 / spread**2
             )
         }
+
+    def variable(self, eta: Tensor, extras: Tensors, trials: np.ndarray) -> Tensor:
+        return pm.Beta.dist(*(extras["precision"] * pt.sigmoid(sign * eta) for sign in (1, -1)))
 
     def distribution(self, eta: np.ndarray, extras: Values, trials: np.ndarray) -> Any:
         return _stats().beta(*(extras["precision"] * special.expit(sign * eta) for sign in (1, -1)))
@@ -318,6 +362,13 @@ class Ordinal(_Counts):
 
     def extras(self, spread: float) -> dict[str, Extra]:
         return {"gaps": Extra(half_normal(2.5 * spread), 2.0, list(self.levels or ())[1:-1])}
+
+    def variable(self, eta: Tensor, extras: Tensors, trials: np.ndarray) -> Tensor:
+        cutpoints = pt.concatenate([np.zeros(1), extras["gaps"].cumsum()])
+        return pm.OrderedLogistic.dist(eta, cutpoints)
+
+    def observed(self, values: np.ndarray) -> np.ndarray:
+        return values - 1  # PyMC counts levels from 0
 
     def distribution(self, eta: np.ndarray, extras: Values, trials: np.ndarray) -> _Ordered:
         cuts = np.cumsum(extras["gaps"], axis=-1)

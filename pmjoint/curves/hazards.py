@@ -1,14 +1,16 @@
-"""Hazards at any times, in NumPy, for subjects whose effects are known."""
+"""Hazards at any times, for subjects whose effects are known."""
 
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy import sparse
 from scipy.special import softmax
 
+from pmjoint.design.arrays import Array, inner, namespace
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.hazards import NO_COLUMN, HazardDesign
 from pmjoint.design.model import Design
-from pmjoint.quadrature.rules import Grid, split
+from pmjoint.quadrature.rules import Grid, ragged, split
 
 _DRAWS_AT_ONCE = 20
 
@@ -17,53 +19,83 @@ def predictors(
     design: Design,
     cause: int,
     cohort: Cohort,
-    parameters: np.ndarray,
-    states: np.ndarray,
-    offsets: np.ndarray | None = None,
-) -> tuple[np.ndarray, np.ndarray]:
-    """A log hazard's constant (draw, subject), and its features' weights (draw, subject, feature)."""
+    parameters: Array,
+    states: Array,
+    offsets: Array | None = None,
+) -> tuple[Array, Array]:
+    """A log hazard's constant (..., subject), and its features' weights (..., subject, feature)."""
     hazard = design.hazards[cause]
     centred = cohort.covariates[hazard.formula] - hazard.means[hazard.formula]
-    constant = parameters[:, design.at(hazard, "coef")] @ centred.T
+    constant = parameters[..., design.at(hazard, "coef")] @ centred.T
     if offsets is not None:
         constant += offsets[..., len(design.markers) + cause]
     columns, terms = hazard.feature_index
-    weights = np.ones((*states.shape[:-1], len(columns)))
-    weights[..., columns != NO_COLUMN] = states[..., columns[columns != NO_COLUMN]]
-    return constant, weights * parameters[:, None, design.piece_parameters(hazard)[terms]]
+    # A feature multiplies one column of the state, or none.
+    reads = np.arange(len(design.effect_of))[:, None] == columns
+    weights = states @ reads.astype(float) + (columns == NO_COLUMN)
+    return constant, weights * parameters[..., None, design.piece_parameters(hazard)[terms]]
+
+
+def log_hazard(
+    design: Design,
+    cause: int,
+    cohort: Cohort,
+    times: np.ndarray,
+    parameters: Array,
+    states: Array,
+    offsets: Array | None = None,
+) -> Array:
+    """At each subject's own ``times`` (subject, time): (..., subject, time)."""
+    hazard, owner = design.hazards[cause], np.repeat(np.arange(len(cohort)), times.shape[1])
+    terms, values = _nonzeros(hazard.baseline(times.ravel(), hazard.stratum(cohort)[owner]))
+    at = design.at(hazard, "baseline")[terms].reshape(*times.shape, -1)
+    constant, weights = predictors(design, cause, cohort, parameters, states, offsets)
+    logs = inner(parameters[..., at], values.reshape(at.shape)) + constant[..., None]
+    features = hazard.features(times.ravel(), hazard.modifiers(cohort, owner))
+    if not features.size:
+        return logs
+    return logs + inner(weights[..., None, :], features.reshape(*times.shape, -1))
+
+
+def _nonzeros(basis: np.ndarray | sparse.sparray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's columns and values, padded with zeros. A baseline may have a hundred pieces."""
+    rows = sparse.csr_array(basis)
+    row, entry = ragged(rows.indptr[:-1], rows.indptr[1:])
+    shape, place = (rows.shape[0], np.diff(rows.indptr).max()), entry - rows.indptr[row]
+    columns, values = np.zeros(shape, int), np.zeros(shape)
+    columns[row, place], values[row, place] = rows.indices, rows.data
+    return columns, values
 
 
 def log_hazards(
     design: Design,
     cohort: Cohort,
     time: np.ndarray,
-    parameters: np.ndarray,
-    effects: np.ndarray,
-    offsets: np.ndarray | None = None,
-) -> np.ndarray:
-    """At one time for each subject: (draw, subject, cause)."""
-    states, logs = design.states(cohort, parameters, effects, offsets), []
-    for k, hazard in enumerate(design.hazards):
-        constant, weights = predictors(design, k, cohort, parameters, states, offsets)
-        baseline = (
-            hazard.baseline(time, hazard.stratum(cohort))
-            @ parameters[:, design.at(hazard, "baseline")].T
-        )
-        features = hazard.features(time, hazard.modifiers(cohort, np.arange(len(cohort))))
-        logs.append(baseline.T + constant + np.einsum("ij,dij->di", features, weights))
-    return np.stack(logs, axis=-1)
+    parameters: Array,
+    effects: Array,
+    offsets: Array | None = None,
+) -> Array:
+    """At one time for each subject: (..., subject, cause)."""
+    states = design.states(cohort, parameters, effects, offsets)
+    logs = [
+        log_hazard(design, cause, cohort, time[:, None], parameters, states, offsets)
+        for cause in range(len(design.hazards))
+    ]
+    return namespace(*logs).concatenate(logs, axis=-1)
 
 
-def masking_logs(design: Design, cohort: Cohort, parameters: np.ndarray) -> np.ndarray:
+def masking_logs(design: Design, cohort: Cohort, parameters: Array) -> Array:
     """The log chance that an event of each cause is recorded as each subject's was.
 
-    It is (draw, subject, cause), and −inf for causes that are ruled out.
+    It is (..., subject, cause), and −inf for causes that are ruled out.
     """
-    logs = np.where(cohort.possible, 0.0, -np.inf)[None]
-    odds = parameters[:, None, design.slices["masking_odds"]]
+    shape = (1,) * (parameters.ndim - 1) + cohort.possible.shape
+    logs = np.where(cohort.possible, 0.0, -np.inf).reshape(shape)
     if not design.spec.masking:
         return logs
-    return logs + (cohort.possible.sum(axis=1, keepdims=True) > 1) * odds - np.logaddexp(0, odds)
+    odds = parameters[..., None, design.slices["masking_odds"]]
+    is_masked = cohort.possible.sum(axis=1, keepdims=True) > 1
+    return odds * is_masked - namespace(odds).logaddexp(0, odds) + logs
 
 
 def cause_chances(

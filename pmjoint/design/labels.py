@@ -13,9 +13,6 @@ _OURS = re.compile(
     r"|(association_\d+_|population_)?smoothing|(coef_)?(ridge|horseshoe)(_\d+)?"
 )
 
-# The highest diagonal of each matrix that is neither constant nor a repeat.
-_TRIANGLES = {"effect_corr": -1, "effect_chol": 0}
-
 
 def owner(design: Design, name: str) -> str:
     """The slug of the marker or cause that a variable belongs to, if any."""
@@ -37,9 +34,6 @@ def labelled(
     slug, elements = owner(design, name), {}
     stem = original(design, slug) + name.removeprefix(slug) if slug else name
     for index in np.ndindex(*map(len, terms)):
-        element = values[..., *index]
-        if name in _TRIANGLES and index[1] - index[0] > _TRIANGLES[name]:
-            continue
         inside = ", ".join(str(term[j]) for term, j in zip(terms, index, strict=True))
-        elements[stem + f"[{inside}]" * bool(index)] = element
+        elements[stem + f"[{inside}]" * bool(index)] = values[..., *index]
     return elements

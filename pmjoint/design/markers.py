@@ -10,6 +10,7 @@ from pmjoint.components.trajectories import Curve
 from pmjoint.data import Coding, check_formula, some
 from pmjoint.data.formula import offsets_of
 from pmjoint.data.labels import quoted
+from pmjoint.design.arrays import Array, inner
 from pmjoint.design.cohort import Cohort, Visits
 from pmjoint.design.drift import Drift
 from pmjoint.errors import DataError
@@ -145,20 +146,32 @@ class MarkerDesign:
         return matrix
 
     def curves(
-        self, cohort: Cohort, states: np.ndarray, subjects: np.ndarray, time: np.ndarray
-    ) -> np.ndarray:
+        self, cohort: Cohort, states: Array, subjects: np.ndarray, time: np.ndarray
+    ) -> Array:
         """Curve plus offset, (..., visit), from all the ``states`` (..., subject, column)."""
-        own = states[..., self.state][..., subjects, :]
-        level = self.centre + self.offset(cohort, subjects, time)
-        return level + np.einsum("vc,...vc->...v", self.basis(cohort, subjects, time), own)
+        return self.own_curves(cohort, states[..., self.state], subjects, time)
 
-    def states(self, cohort: Cohort, coef: np.ndarray, effects: np.ndarray) -> np.ndarray:
-        """(..., subject, column) from ``coef`` (..., coefficient) and all ``effects``."""
-        placed = coef[..., None] * np.eye(len(self.state))[self.column_of]
-        states = self.covariates(cohort) @ placed
-        states[..., self.random] += effects[..., self.effects]
-        states[..., 0] -= self.centre
-        states[..., len(self.column_names) :] = coef[..., None, self.drifting]
+    def own_curves(
+        self, cohort: Cohort, states: Array, subjects: np.ndarray, time: np.ndarray
+    ) -> Array:
+        """The same, from this marker's ``states`` alone."""
+        level = self.centre + self.offset(cohort, subjects, time)
+        return inner(states[..., subjects, :], self.basis(cohort, subjects, time)) + level
+
+    def states(
+        self, cohort: Cohort, coef: Array, effects: Array, added: Array | None = None
+    ) -> Array:
+        """(..., subject, column) from ``coef`` (..., coefficient) and all ``effects``.
+
+        ``added`` (..., subject) is a term of the user's, which moves the whole curve.
+        """
+        columns = np.eye(len(self.state))
+        states = self.covariates(cohort) @ (coef[..., None] * columns[self.column_of])
+        states += effects[..., self.effects] @ columns[self.random] - self.centre * columns[0]
+        if self.drifts:
+            states += coef[..., None, self.drifting] @ columns[len(self.column_names) :]
+        if added is not None:
+            states += added[..., None] * columns[0]
         return states
 
 

@@ -9,7 +9,9 @@ import numpy as np
 
 from pmjoint.components.associations import Association, SharedEffects
 from pmjoint.components.base import from_record, to_record
+from pmjoint.components.covariances import Diagonal
 from pmjoint.data import Coding, Layout
+from pmjoint.design.arrays import Array, namespace
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.hazards import HazardDesign
 from pmjoint.design.markers import MarkerDesign, offset_formula, trials_formula
@@ -94,6 +96,25 @@ class Design:
         return len(self.effect_labels)
 
     @cached_property
+    def smoothed(self) -> np.ndarray:
+        """Which effects are a penalised spline's knots, which the covariance does not cover."""
+        smoothed = np.zeros(self.n_effects, bool)
+        for marker in self.markers:
+            variance = getattr(marker.spec.trajectory, "variance", "correlated")
+            smoothed[marker.effects[marker.random >= marker.n_plain]] = variance != "correlated"
+        return smoothed
+
+    @cached_property
+    def correlated(self) -> np.ndarray:
+        """(effect, effect): which pairs may be correlated."""
+        covariance, group = self.spec.covariance, np.zeros(self.n_effects)
+        for index, marker in enumerate(self.markers):
+            group[marker.effects] = index * covariance.by_marker
+        alone = self.smoothed | isinstance(covariance, Diagonal)
+        group = np.where(alone, -1 - np.arange(self.n_effects), group)
+        return group[:, None] == group
+
+    @cached_property
     def effect_of(self) -> np.ndarray:
         """The random effect in each column of the state, or ``n_effects`` for none."""
         effects = np.full(sum(len(marker.state) for marker in self.markers), self.n_effects)
@@ -140,17 +161,19 @@ class Design:
         return {n: v[..., None, :] if marker.extras[n].labels else v for n, v in values.items()}
 
     def states(
-        self, cohort: Cohort, parameters: np.ndarray, effects: np.ndarray, offsets: Any = None
-    ) -> np.ndarray:
+        self, cohort: Cohort, parameters: Array, effects: Array, offsets: Array | None = None
+    ) -> Array:
         """Every state column, (..., subject, column), from effects (..., subject, effect)."""
-        curves = [
-            marker.states(cohort, parameters[..., self.at(marker, "coef")], effects)
-            for marker in self.markers
-        ]
-        for index, curve in enumerate(curves if offsets is not None and offsets.size else ()):
-            curve[..., 0] += offsets[..., index]
+        if isinstance(offsets, np.ndarray) and not offsets.size:
+            offsets = None
+        curves = []
+        for index, marker in enumerate(self.markers):
+            added = None if offsets is None else offsets[..., index]
+            curves.append(
+                marker.states(cohort, parameters[..., self.at(marker, "coef")], effects, added)
+            )
         bare = effects[..., self.effect_of[sum(len(marker.state) for marker in self.markers) :]]
-        return np.concatenate([*curves, bare], axis=-1)
+        return namespace(parameters, effects).concatenate([*curves, bare], axis=-1)
 
     @cached_property
     def _fingerprint(self) -> list[float]:

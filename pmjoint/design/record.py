@@ -14,7 +14,7 @@ from pmjoint.design.drift import Steps
 from pmjoint.design.model import Design
 from pmjoint.errors import StorageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD = "pmjoint_record"
 
 
@@ -29,6 +29,9 @@ def decode(values: np.ndarray) -> dict[str, Any]:
             f"This fit has format {record['format']}, and this pmjoint reads up to format "
             f"{FORMAT_VERSION}. Upgrade pmjoint."
         )
+    if record["format"] == 1:
+        # Its priors were on pooled variables, which it kept in the posterior. None was tapered.
+        record |= {"auxiliary": sorted({row[2] for row in record["priors"]}), "limits": []}
     return record
 
 

@@ -1,10 +1,10 @@
 """Between the variables that users see and the vector that the likelihood takes."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
+from pmjoint.design.arrays import Array, namespace
 from pmjoint.design.hazards import HazardDesign
 from pmjoint.design.model import Design
 
@@ -27,13 +27,22 @@ def _logged(design: Design) -> list[str]:
     return ["masking_odds", *(f"{m.slug}_{name}" for m in design.markers for name in m.extras)]
 
 
-def reported(design: Design, name: str, values: Any, xp: Any = np) -> Any:
-    """A variable from its part of the vector. ``xp`` is NumPy or PyTensor."""
+def reported(design: Design, name: str, values: Array) -> Array:
+    """A variable from its part of the vector."""
     for hazard in design.hazards:
         if name == f"{hazard.slug}_baseline":
-            return baseline_values(hazard, values, xp)
+            return baseline_values(hazard, values)
     values = values[..., 0] if variable_labels(design)[name] is None else values
-    return xp.exp(values) if name in _logged(design) else values
+    return namespace(values).exp(values) if name in _logged(design) else values
+
+
+def vector_part(design: Design, name: str, values: Array) -> Array:
+    """The inverse of ``reported``."""
+    for hazard in design.hazards:
+        if name == f"{hazard.slug}_baseline":
+            return baseline_coefficients(hazard, values)
+    values = values[..., None] if variable_labels(design)[name] is None else values
+    return namespace(values).log(values) if name in _logged(design) else values
 
 
 def _links(hazard: HazardDesign) -> tuple[np.ndarray, np.ndarray]:
@@ -41,9 +50,9 @@ def _links(hazard: HazardDesign) -> tuple[np.ndarray, np.ndarray]:
     return links == "rate", links == "shape"
 
 
-def baseline_values(hazard: HazardDesign, coefficients: Any, xp: Any = np) -> Any:
-    """The reported parameters, from the log hazard's coefficients. ``xp`` is NumPy or PyTensor."""
-    rate, shape = _links(hazard)
+def baseline_values(hazard: HazardDesign, coefficients: Array) -> Array:
+    """The reported parameters, from the log hazard's coefficients."""
+    (rate, shape), xp = _links(hazard), namespace(coefficients)
     if not rate.any():
         return coefficients
     if rate.all():
@@ -57,11 +66,13 @@ def baseline_values(hazard: HazardDesign, coefficients: Any, xp: Any = np) -> An
     )
 
 
-def baseline_coefficients(hazard: HazardDesign, values: np.ndarray) -> np.ndarray:
-    rate, shape = _links(hazard)
+def baseline_coefficients(hazard: HazardDesign, values: Array) -> Array:
+    (rate, shape), xp = _links(hazard), namespace(values)
+    if not rate.any():
+        return values
     if shape.any():
-        values = values * np.where(rate, np.roll(values, -1, axis=-1), 1)
-    return np.where(rate, np.log(np.where(rate, values, 1)), values - shape)
+        values = values * xp.where(rate, values[..., np.roll(np.arange(len(rate)), -1)], 1)
+    return xp.where(rate, xp.log(xp.where(rate, values, 1)), values - shape)
 
 
 def defining_names(design: Design) -> list[str]:
@@ -70,11 +81,7 @@ def defining_names(design: Design) -> list[str]:
 
 def parameter_vector(design: Design, variables: Mapping[str, np.ndarray]) -> np.ndarray:
     """(..., parameter), from the defining variables with any leading dimensions."""
-    parts, hazards = [], {f"{hazard.slug}_baseline": hazard for hazard in design.hazards}
-    for name, terms in variable_labels(design).items():
-        values = np.asarray(variables[name]) if terms else np.asarray(variables[name])[..., None]
-        values = baseline_coefficients(hazards[name], values) if name in hazards else values
-        parts.append(np.log(values) if name in _logged(design) else values)
+    parts = [vector_part(design, n, np.asarray(variables[n])) for n in variable_labels(design)]
     if design.markers:
         inverse = np.tril(np.linalg.inv(variables["effect_chol"]))
         parts.append(inverse.reshape(*inverse.shape[:-2], -1))

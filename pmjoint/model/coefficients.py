@@ -1,21 +1,27 @@
-"""Ask the pool for the free coordinates of a block of coefficients."""
+"""Enter the free coordinates of a block of coefficients in the table of priors."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from pmjoint.components.priors import Horseshoe, Prior, Shrinkage, half_normal, pick
 from pmjoint.errors import SpecError
 from pmjoint.model.common import CommonTerms
-from pmjoint.model.pool import Pool
+from pmjoint.model.quantities import Quantities, Shrinking
 from pmjoint.pilot.setup import Setup
 from pmjoint.priors.blocks import WEAK, Block, Free, Scale
 
-Lines = list[tuple[str, str]]
-
 _CLEARANCE = 2.5  # times an estimate
 _FAR = 2.0  # prior SDs
+
+
+class Line(NamedTuple):
+    """A prior in words, and a quantity that it is about."""
+
+    label: str
+    text: str
+    handle: int
 
 
 class Requested(NamedTuple):
@@ -23,54 +29,53 @@ class Requested(NamedTuple):
 
     handles: list[int]
     scales: dict[str, int]
-    lines: Lines
+    lines: list[Line]
 
 
-def request_block(pool: Pool, setup: Setup, block: Block, common: CommonTerms) -> Requested:
+def request_block(table: Quantities, setup: Setup, block: Block, common: CommonTerms) -> Requested:
     starts, information, pull = _estimates(setup, block)
-    handles, scales, lines = [], {}, {}
+    scales = _request_scales(table, block)
+    handles, lines = [], {}
     for j, free in enumerate(block.free):
         prior, group = free.prior, _group(setup, block, j)
-        if (earlier := common.earlier(block, j)) is not None:
-            handles.append(earlier)
-            lines[free.label] = "is common to the causes"
-            continue
-        if isinstance(prior, Scale):
-            if prior not in scales:
-                scales[prior] = _request_scale(pool, prior)
-            scale: Any = scales[prior]
+        if (handle := common.earlier(block, j)) is not None:
+            text = "is common to the causes"
+        elif isinstance(prior, Scale):
+            shrinking = Shrinking(scales[prior], None, np.inf, information[j], pull[j])
             if isinstance(prior.prior, Horseshoe):
-                scale = (
-                    scale,
-                    pool.positive(prior.name, Prior("HalfCauchy", beta=1), 1.0),
-                    prior.prior.slab,
-                )
-            handles.append(pool.shrunken(scale, free.unit, information[j], pull[j]))
-            lines[free.label] = (
-                f"~ Normal(0, {prior.name} × its unit), {prior.name} ~ {prior.prior}"
-            )
-            continue
-        stated = free.stated or str(prior)
-        if (limit := _limit(free, starts[j])) < np.inf:
-            label = f"{group}[{free.label}]"
-            handles.append(pool.tapered(group, label, prior, limit, starts[j], free.unit))
-            stated += f", tapering off by ±{limit:g}"
-        elif free.link == "identity":
-            handles.append(pool.real(group, prior, starts[j], free.unit))
+                owner, cauchy = table.rows[scales[prior]].group, Prior("HalfCauchy", beta=1)
+                local = table.positive(owner, free.label, cauchy, 1.0, role="local")
+                shrinking = shrinking._replace(local=local, slab=prior.prior.slab)
+            handle = table.shrunken(group, free.label, free.unit, shrinking)
+            text = f"~ Normal(0, {prior.name} × its unit), {prior.name} ~ {prior.prior}"
         else:
-            start = np.exp(starts[j]) if free.link == "rate" else max(starts[j] + 1, 0.05)
-            handles.append(pool.positive(group, prior, start, free.power))
-        common.note(block, j, handles[-1])
-        lines[free.label] = f"~ {stated}"
-    names = [scale.name for scale in scales]
-    names = [name + f"_{j + 1}" * (name in names[:j]) for j, name in enumerate(names)]
-    return Requested(handles, dict(zip(names, scales.values(), strict=True)), list(lines.items()))
+            handle, text = _request_plain(table, group, free, prior, starts[j])
+            common.note(block, j, handle)
+        handles.append(handle)
+        lines[free.label] = Line(free.label, text, handle)
+    table.join_tapered(handles)
+    named = {table.rows[handle].group: handle for handle in scales.values()}
+    return Requested(handles, named, list(lines.values()))
+
+
+def _request_plain(
+    table: Quantities, group: str, free: Free, prior: Prior, start: float
+) -> tuple[int, str]:
+    text = f"~ {free.stated or prior}"
+    if (limit := _limit(free, start)) < np.inf:
+        handle = table.tapered(group, free.label, prior, start, free.unit, limit)
+        return handle, f"{text}, tapering off by ±{limit:.3g}"
+    if free.link == "identity":
+        return table.real(group, free.label, prior, start, free.unit), text
+    start = np.exp(start) if free.link == "rate" else max(start + 1, 0.05)
+    return table.positive(group, free.label, prior, start, free.power), text
 
 
 def _limit(free: Free, estimate: float) -> float:
     """Never near the pilot's estimate, and none if the prior would not reach it anyway."""
-    limit = max(free.limit, _CLEARANCE * abs(estimate))
-    return float(f"{limit:.2g}") if limit < _FAR * WEAK * free.unit else np.inf
+    units = max(free.limit, _CLEARANCE * abs(estimate)) / free.unit
+    # Rounding keeps the last digits of the pilot, which vary between machines, out of the prior.
+    return round(units, 1) * free.unit if units < _FAR * WEAK else np.inf
 
 
 def _group(setup: Setup, block: Block, index: int) -> str:
@@ -78,13 +83,18 @@ def _group(setup: Setup, block: Block, index: int) -> str:
     return next(name for name, at in setup.design.slices.items() if block.positions[index] in at)
 
 
-def _request_scale(pool: Pool, scale: Scale) -> int:
-    prior = scale.prior
-    if isinstance(prior, Horseshoe):
-        prior = Prior("HalfStudentT", nu=3, sigma=prior.scale)
-    elif isinstance(prior, Shrinkage):
-        prior = half_normal(prior.scale)
-    return pool.positive(scale.name, prior, prior.typical_size())
+def _request_scales(table: Quantities, block: Block) -> dict[Scale, int]:
+    scales = list(dict.fromkeys(free.prior for free in block.free if isinstance(free.prior, Scale)))
+    names, handles = [scale.name for scale in scales], {}
+    for j, scale in enumerate(scales):
+        prior = scale.prior
+        if isinstance(prior, Horseshoe):
+            prior = Prior("HalfStudentT", nu=3, sigma=prior.scale)
+        elif isinstance(prior, Shrinkage):
+            prior = half_normal(prior.scale)
+        name = f"{scale.name}_{j + 1}" if scale.name in names[:j] else scale.name
+        handles[scale] = table.positive(name, name, prior, prior.typical_size())
+    return handles
 
 
 def _estimates(setup: Setup, block: Block) -> list[np.ndarray]:
@@ -107,25 +117,26 @@ def _estimates(setup: Setup, block: Block) -> list[np.ndarray]:
 
 
 def request_sds(
-    pool: Pool,
+    table: Quantities,
     group: str,
-    priors: Mapping[str, Any],
+    role: str,
+    priors: Mapping[str, Prior | Shrinkage],
     keys: tuple[str, str],
     labels: list[str],
-    scales: Any,
+    scales: np.ndarray,
     starts: np.ndarray,
-) -> tuple[list[int], Lines]:
+) -> list[Line]:
     """SDs, half-normal by default. ``keys`` name the user's priors on an SD and on a variance."""
-    handles, lines = [], []
+    lines = []
     given = zip(*(pick(priors, key, labels) for key in keys), strict=True)
     for label, (on_sd, on_variance), scale, start in zip(
-        labels, given, np.atleast_1d(scales), starts, strict=True
+        labels, given, scales, starts, strict=True
     ):
         if on_sd and on_variance:
             raise SpecError(f"Give a prior for {keys[0]!r} or for {keys[1]!r}, not both.")
         prior = on_sd or on_variance or half_normal(scale)
         if isinstance(prior, Shrinkage):
             raise SpecError(f"Shrinkage is for coefficients and associations, not {keys[0]!r}.")
-        handles.append(pool.positive(group, prior, start, 2 if on_variance else 1))
-        lines.append((f"{keys[bool(on_variance)]}[{label}]", f"~ {prior}"))
-    return handles, lines
+        handle = table.positive(group, label, prior, start, 2 if on_variance else 1, role)
+        lines.append(Line(f"{keys[bool(on_variance)]}[{label}]", f"~ {prior}", handle))
+    return lines

@@ -14,6 +14,7 @@ class CommonTerms:
         self._terms: dict[tuple[str, int], tuple[str, str]] = {}
         self._first: dict[str, tuple[int, tuple]] = {}
         self._reused: set[str] = set()
+        self.variables: set[str] = set()
         for hazard in design.hazards:
             for j, label in enumerate(hazard.labels + hazard.association_labels):
                 keys = (
@@ -23,6 +24,8 @@ class CommonTerms:
                 )
                 if name := next((key for key in keys if key in self._names), None):
                     self._terms[f"{hazard.slug}_coef", j] = name, label
+                    kind = "association" if name == "association" else "coef"
+                    self.variables.add(f"{hazard.slug}_{kind}")
 
     def earlier(self, block: Block, index: int) -> int | None:
         """The handle of this coordinate, if it is common and another cause has drawn it."""

@@ -9,27 +9,26 @@ from pmjoint.arguments import require_count
 from pmjoint.components.covariances import LKJ, Cholesky, InverseWishart
 from pmjoint.components.priors import Prior, half_normal, normal, pick
 from pmjoint.errors import SpecError
-from pmjoint.model.coefficients import Lines, request_sds
-from pmjoint.model.factor import to_lower
-from pmjoint.model.ops import lower_inverse, product
-from pmjoint.model.pool import ZERO, Pool, datum
+from pmjoint.model.coefficients import Line, request_sds
+from pmjoint.model.graphs import Tensor
+from pmjoint.model.quantities import ZERO, Quantities, Source
 from pmjoint.pilot.setup import Setup
 from pmjoint.priors.blocks import WEAK
 from pmjoint.priors.effects import lower_factor
 
 
 class CovarianceRequest:
-    """Asks the pool for a matrix of entries, and later turns their values into Γ and Γ⁻¹."""
+    """Enters a matrix of quantities in the table, and later turns their values into Γ."""
 
-    def __init__(self, pool: Pool, setup: Setup) -> None:
+    def __init__(self, table: Quantities, setup: Setup) -> None:
         design, structure = setup.design, setup.structure
-        self.pool, self.setup, self.start = pool, setup, setup.pilot_cholesky
+        self.table, self.setup, self.start = table, setup, setup.pilot_cholesky
         self.covariance: Any = design.spec.covariance
         self.entries = np.full((design.n_effects,) * 2, ZERO)
         self.partials = self.entries.copy()
         # Γ comes from mixing @ entries, or for InverseWishart Γ⁻¹ is entries @ mixing.
         self.mixing = np.eye(design.n_effects)
-        self.lines: Lines = []
+        self.lines: list[Line] = []
         self.plain = np.flatnonzero(~structure.smoothed)
         self.labels = [design.effect_labels[j] for j in self.plain]
         self.pairs = np.argwhere(np.tril(structure.correlated, -1))
@@ -53,11 +52,12 @@ class CovarianceRequest:
                     [design.effect_labels[j] for j in own] if len(own) > 1 else [marker.spec.name]
                 )
                 priors = {**marker.spec.trajectory.priors, **marker.spec.priors}
-                handles, lines = request_sds(
-                    self.pool, f"{marker.slug}_smoothing", priors, ("smoothing", "smoothing_variance"),
-                    labels, WEAK * structure.units[own], self.start[own, own],
+                lines = request_sds(
+                    self.table, f"{marker.slug}_smoothing", "sd", priors,
+                    ("smoothing", "smoothing_variance"), labels, WEAK * structure.units[own],
+                    self.start[own, own],
                 )  # fmt: skip
-                self.entries[knots, knots] = np.array(handles)[which]
+                self.entries[knots, knots] = np.array([line.handle for line in lines])[which]
                 self.lines += lines
 
     def _separated(self) -> None:
@@ -67,17 +67,23 @@ class CovarianceRequest:
         if isinstance(self.covariance, LKJ) and self.covariance.is_standard:
             self.mixing, units, labels = structure.basis, structure.standard_units, self._standard()
             start = lower_factor(np.linalg.solve(structure.basis, start))
-        self.entries[self.plain, self.plain], self.lines = request_sds(
-            self.pool, "effect_sd", self.covariance.priors, ("sd", "variance"), labels,
+        self.lines = request_sds(
+            self.table, "effect_sd", "standard", self.covariance.priors, ("sd", "variance"), labels,
             WEAK * units[self.plain], np.linalg.norm(start, axis=1)[self.plain],
         )  # fmt: skip
+        self.entries[self.plain, self.plain] = [line.handle for line in self.lines]
         for row, column in self.pairs:
             partial = start[row, column] / np.linalg.norm(start[row, column:])
-            self.partials[row, column] = self.pool.correlation(
-                self.covariance.concentration, self.later[column], partial
+            self.partials[row, column] = self.table.correlation(
+                self._cell(row, column), self.covariance.concentration, self.later[column], partial
             )
         if len(self.pairs):
-            self.lines.append(("corr", f"~ LKJ({self.covariance.concentration:g})"))
+            text = f"~ LKJ({self.covariance.concentration:g})"
+            self.lines.append(Line("corr", text, self.partials.max()))
+
+    def _cell(self, row: int, column: int) -> str:
+        names = self.setup.design.effect_labels
+        return ", ".join(dict.fromkeys([names[row], names[column]]))
 
     def _standard(self) -> list[str]:
         """The labels, marking the effects that their standard ones differ from."""
@@ -88,13 +94,11 @@ class CovarianceRequest:
         ]
 
     def _direct(self) -> None:
-        names, units = self.setup.design.effect_labels, self.setup.structure.units
+        table, units = self.table, self.setup.structure.units
         if "off_diagonal" in self.covariance.priors and not len(self.pairs):
             raise SpecError("The prior 'off_diagonal' would have no effect: Γ is diagonal here.")
         for key, cells in ("diagonal", np.c_[self.plain, self.plain]), ("off_diagonal", self.pairs):
-            labels = [
-                ", ".join(dict.fromkeys([names[row], names[column]])) for row, column in cells
-            ]
+            labels = [self._cell(row, column) for row, column in cells]
             for (row, column), label, prior in zip(
                 cells, labels, pick(self.covariance.priors, key, labels), strict=True
             ):
@@ -102,12 +106,14 @@ class CovarianceRequest:
                 prior = prior or (half_normal(scale) if row == column else normal(0, scale))
                 if not isinstance(prior, Prior):
                     raise SpecError(f"Shrinkage is for coefficients and associations, not {key!r}.")
-                self.entries[row, column] = (
-                    self.pool.positive("effect_chol", prior, start)
-                    if row == column
-                    else self.pool.real("effect_chol", prior, start, self.start[row, row])
-                )
-                self.lines.append((f"{key}[{label}]", f"~ {prior}"))
+                if row == column:
+                    handle = table.positive("effect_chol", label, prior, start, role=key)
+                else:
+                    handle = table.real(
+                        "effect_chol", label, prior, start, self.start[row, row], key
+                    )
+                self.entries[row, column] = handle
+                self.lines.append(Line(f"{key}[{label}]", f"~ {prior}", handle))
 
     def _inverse_wishart(self) -> None:
         """Bartlett's decomposition: Γ⁻¹ is chi and normal entries, times the inverse scale's root."""
@@ -131,33 +137,44 @@ class CovarianceRequest:
         start, self.mixing = np.linalg.inv(self.start) @ root, np.tril(np.linalg.inv(root))
         for j, label, df in zip(plain, labels, dfs, strict=True):
             squared = Prior("Gamma", alpha=float(df - self.later[j]) / 2, beta=0.5)
-            self.entries[j, j] = self.pool.positive("effect_chol", squared, start[j, j], 2)
-            self.lines.append(
-                (f"covariance[{label}]", f"~ InverseWishart(df={df:g}, scale={scale[j]:.4g})")
-            )
+            self.entries[j, j] = self.table.positive("effect_chol", label, squared, start[j, j], 2)
+            text = f"~ InverseWishart(df={df:g}, scale={scale[j]:.4g})"
+            self.lines.append(Line(f"covariance[{label}]", text, self.entries[j, j]))
         for row, column in self.pairs:
-            self.entries[row, column] = self.pool.real(
-                "effect_chol", normal(0, 1), start[row, column], start[column, column]
-            )
+            self.entries[row, column] = self.table.real(
+                "effect_chol", self._cell(row, column), normal(0, 1), start[row, column],
+                start[column, column], "bartlett",
+            )  # fmt: skip
 
-    def _matrix(self, handles: np.ndarray) -> Any:
-        return self.pool.values[datum(self.pool.at(handles), int)]
+    @property
+    def sd_handles(self) -> np.ndarray | None:
+        """The effects' SDs, if each is a quantity of its own."""
+        is_separated = not isinstance(self.covariance, Cholesky | InverseWishart)
+        is_unmixed = np.array_equal(self.mixing, np.eye(len(self.mixing)))
+        return self.entries.diagonal() if is_separated and is_unmixed else None
 
-    def factors(self) -> tuple[Any, Any]:
-        """Γ and its inverse, once the pool has emitted."""
+    @property
+    def is_triangular(self) -> bool:
+        """Whether ``root`` is Γ itself."""
+        return (self.partials == ZERO).all()
+
+    def root(self, source: Source) -> Tensor:
+        """A square root of the effects' covariance."""
         q = len(self.entries)
         if isinstance(self.covariance, InverseWishart):
-            inverse = product(self._matrix(self.entries), datum(self.mixing))
+            inverse = source.product(source.take(self.entries), source.constant(self.mixing))
             if self.setup.structure.smoothed.any():  # those entries are SDs, not their inverses
-                smoothed = datum(np.diag(self.setup.structure.smoothed))
+                smoothed = source.constant(np.diag(self.setup.structure.smoothed))
                 inverse = inverse * (1 - smoothed) + smoothed / (inverse * smoothed + 1 - smoothed)
-            return lower_inverse(inverse), inverse
-        if (self.partials == ZERO).all():
-            factor = self._matrix(self.entries)
-        else:
-            partial = self._matrix(self.partials)
-            sds = self._matrix(np.tile(self.entries.diagonal(), (q, 1)).T)
-            unexplained = product(pt.log1p(-(partial**2)), datum(np.triu(np.full((q, q), 0.5), 1)))
-            factor = sds * (partial + datum(np.eye(q))) * pt.exp(unexplained)
-            factor = to_lower(product(datum(self.mixing), factor))
-        return factor, lower_inverse(factor)
+            return source.lower_inverse(inverse)
+        if self.is_triangular:
+            return source.take(self.entries)
+        sds = source.take(np.tile(self.entries.diagonal(), (q, 1)).T)
+        return source.product(source.constant(self.mixing), sds * self.correlation_root(source))
+
+    def correlation_root(self, source: Source) -> Tensor:
+        """The Cholesky factor of the correlations that have the prior, from the partial ones."""
+        q, partial = len(self.entries), source.take(self.partials)
+        halves = source.constant(np.triu(np.full((q, q), 0.5), 1))
+        unexplained = source.product(pt.log1p(-(partial**2)), halves)
+        return (partial + source.constant(np.eye(q))) * pt.exp(unexplained)

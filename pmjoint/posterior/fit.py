@@ -14,9 +14,11 @@ from pmjoint.design.cohort import Cohort
 from pmjoint.design.markers import MarkerDesign
 from pmjoint.design.model import Design
 from pmjoint.design.record import RECORD, decode, read_cohort
-from pmjoint.design.variables import defining_names, parameter_vector, variable_labels
+from pmjoint.design.reporting import TRIANGLES, as_matrix, dimension, free_entries, reported_terms
+from pmjoint.design.variables import defining_names, parameter_vector
 from pmjoint.errors import FitError
 from pmjoint.kernel.likelihood import NONE
+from pmjoint.model.built import Inventory
 
 
 @lru_cache(maxsize=16)
@@ -43,6 +45,30 @@ class Fit:
         self.design = _read_design(values.tobytes(), tuple(REGISTRY.values()))  # type: ignore[arg-type]
         self.shape = (self.posterior.sizes["chain"], self.posterior.sizes["draw"])
         self.n_draws = self.shape[0] * self.shape[1]
+        self.posterior = self.posterior.assign(self._held()).assign(self._free_entries())
+
+    def _held(self) -> dict[str, xr.DataArray]:
+        """The parameters that are held at numbers, as by ``pm.do``, as if they had been drawn."""
+        data, draws = self.idata["constant_data"], self.posterior[["chain", "draw"]]
+        held, terms = {}, reported_terms(self.design)
+        for name in (name for name in terms if name in data and name not in self.posterior):
+            array = data[name] if terms[name] else data[name].squeeze(drop=True)
+            held[name] = array.broadcast_like(draws).transpose("chain", "draw", ...)
+        return held
+
+    def _free_entries(self) -> dict[str, xr.DataArray]:
+        """Format 1 stored whole matrices, constants and all."""
+        entries, labels = {}, np.array(self.design.effect_labels)
+        for name in TRIANGLES if self.record["format"] == 1 else ():
+            if name in self.posterior and "effect_bis" in self.posterior[name].dims:
+                dim, cells = dimension(name), free_entries(self.design, name)
+                rows, columns = (xr.DataArray(labels[at], dims=dim) for at in cells)
+                array = self.posterior[name].sel(effect=rows, effect_bis=columns)
+                terms = np.array(reported_terms(self.design).get(name, []), str)
+                entries[name] = array.drop_vars(["effect", "effect_bis"]).assign_coords(
+                    {dim: terms}
+                )
+        return entries
 
     @cached_property
     def cohort(self) -> Cohort:
@@ -60,8 +86,7 @@ class Fit:
         if name not in self.posterior:
             raise FitError(f"The posterior has no {name!r}. Keep all of pmjoint's variables in it.")
         array = self.posterior[name].transpose("chain", "draw", ...)
-        labels = variable_labels(self.design).get(name)
-        labels = self.design.effect_labels if name == "effect_chol" else labels
+        labels = reported_terms(self.design).get(name)
         if labels and any(array[dim].to_numpy().tolist() != labels for dim in array.dims[2:]):
             raise FitError(f"The terms of {name!r} have been reordered or cut. Pass the whole fit.")
         return array.to_numpy()
@@ -69,8 +94,14 @@ class Fit:
     @cached_property
     def parameters(self) -> np.ndarray:
         """(chain, draw, parameter)."""
-        names = defining_names(self.design)
-        return parameter_vector(self.design, {name: self.values(name) for name in names})
+        values = {name: self.values(name) for name in defining_names(self.design)}
+        if self.design.markers:
+            values["effect_chol"] = as_matrix(self.design, "effect_chol", values["effect_chol"])
+        return parameter_vector(self.design, values)
+
+    def element(self, name: str, index: int) -> np.ndarray:
+        """(chain, draw), of a vector or of a single number."""
+        return self.values(name).reshape(*self.shape, -1)[..., index]
 
     @cached_property
     def centre(self) -> np.ndarray:
@@ -129,6 +160,6 @@ class Fit:
 
 def describe(fit: pm.Model | xr.DataTree) -> Description:
     """The equations of a model or fit, and every prior with the numbers that the data gave it."""
-    is_model = isinstance(fit, pm.Model) and RECORD in fit.named_vars
-    record = decode(fit[RECORD].data) if is_model else Fit(fit).record
-    return Description(record["description"])
+    if isinstance(fit, pm.Model) and RECORD in fit.named_vars:
+        return Inventory(fit).describe()
+    return Description(Fit(fit).record["description"])

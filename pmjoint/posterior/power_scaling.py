@@ -10,7 +10,7 @@ from arviz_stats import psense
 
 from pmjoint.arguments import choose
 from pmjoint.components.base import from_record
-from pmjoint.model.pool import PYTHON
+from pmjoint.model.graphs import PYTHON
 from pmjoint.posterior.fit import Fit
 from pmjoint.posterior.scores import GROUPS, add_log_likelihood
 from pmjoint.posterior.summary import labelled_draws
@@ -26,7 +26,9 @@ def log_priors(fit: Fit) -> xr.Dataset:
     totals: dict[str, np.ndarray] = {}
     kinds: dict[tuple, list] = {}
     for group, record, raw, index, centre, step, power in fit.record["priors"]:
-        prior, values = from_record(record), (centre + step * fit.values(raw)[..., index]) ** power
+        if raw in fit.idata["constant_data"]:  # held at a value since the record was made
+            continue
+        prior, values = from_record(record), (centre + step * fit.element(raw, index)) ** power
         kinds.setdefault((prior.distribution, *prior.parameters), []).append((group, prior, values))
     for (distribution, *keys), rows in kinds.items():
         parameters = {key: [prior.parameters[key] for _, prior, _ in rows] for key in keys}
@@ -63,7 +65,7 @@ def power_scaling(idata: xr.DataTree, priors: list[str] | None = None) -> pd.Dat
     if GROUPS["joint"] not in idata.children:
         idata = add_log_likelihood(idata, "joint", draws=2_000)
     total = _with_added(idata[GROUPS["joint"]].to_dataset().sum("subject"), fit, ADDED_LIKELIHOODS)
-    draws = labelled_draws(fit)
+    draws = {label: values for label, values in labelled_draws(fit).items() if np.ptp(values) > 0}
     values = xr.DataArray(
         list(draws.values()),
         {"parameter": list(draws), **log_prior.coords},

@@ -15,6 +15,7 @@ from pmjoint.errors import DataError, SpecError
 from pmjoint.integration.effects import EffectSampler, common_noise
 from pmjoint.integration.markers import marker_values
 from pmjoint.kernel.units import whole
+from pmjoint.model.likelihood import EFFECTS
 from pmjoint.posterior.arrays import as_times, empty_draws
 from pmjoint.posterior.fit import Fit
 from pmjoint.posterior.scores import subject_likelihood
@@ -28,6 +29,9 @@ def draw_effects(
 ) -> tuple[Cohort, np.ndarray]:
     """Those subjects, and their effects given all of their data: (draw, subject, effect)."""
     likelihood = subject_likelihood(fit, subjects, whole)
+    if EFFECTS in fit.posterior:  # they have also seen any data of the user's that read them
+        stored = fit.values(EFFECTS)[:, positions][:, :, subjects]
+        return likelihood.cohort, stored.reshape(-1, *stored.shape[2:])
     noise = common_noise(rng, len(subjects), fit.design.n_effects)
     sampler = EffectSampler(likelihood, fit.orders, fit.centre)
     draws = sampler.draws(fit.draws(positions), noise, fit.offsets(positions, subjects))
@@ -73,6 +77,19 @@ def subject_effects(
     return _by_subject(fit, ids, draws, random_seed, "effect", labels, lambda c, p, b, o: b).rename(
         "effects"
     )
+
+
+def add_effects(idata: xr.DataTree, *, random_seed: RandomState = None) -> xr.DataTree:
+    """A copy of a fit with every subject's ``effects`` in its posterior, one set for each draw.
+
+    ``pm.compute_log_likelihood`` needs them. With them, ``pm.sample_posterior_predictive`` draws
+    for the fitted subjects, and without them for new subjects with the same covariates.
+    """
+    result, fit = idata.copy(), Fit(idata)
+    if fit.design.markers:
+        effects = subject_effects(idata, draws=fit.n_draws, random_seed=random_seed)
+        result["posterior"] = idata["posterior"].to_dataset().assign({EFFECTS: effects})
+    return result
 
 
 def fitted_marker(

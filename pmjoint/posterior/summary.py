@@ -20,6 +20,7 @@ _RATIOS = ("coef", "association", "association_star")
 def reported_names(fit: Fit, own_only: bool = False) -> list[str]:
     """The population variables: pmjoint's, and unless ``own_only`` the user's too."""
     names = [str(name) for name, array in fit.posterior.items() if "subject" not in array.dims]
+    names = [name for name in names if name not in fit.record["auxiliary"]]
     ours = [
         n
         for n in names
@@ -44,8 +45,7 @@ def labelled_draws(fit: Fit, baseline_at: str = "reference") -> dict[str, np.nda
         array = posterior[name].transpose("chain", "draw", ...)
         terms = [array[dim].to_numpy() for dim in array.dims[2:]]
         draws |= labelled(design, name, array.to_numpy(), terms)
-    # The covariance's structure holds some entries at zero.
-    return {k: v for k, v in draws.items() if v.any() or not k.startswith("effect_c")}
+    return draws
 
 
 def _diagnostics(values: np.ndarray) -> dict[str, np.ndarray]:

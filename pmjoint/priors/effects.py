@@ -36,15 +36,12 @@ class EffectStructure(NamedTuple):
 
 def effect_structure(design: Design, cohort: Cohort) -> EffectStructure:
     q, covariance = design.n_effects, design.spec.covariance
-    units, group, smoothed, same_sd = np.zeros(q), np.zeros(q), np.zeros(q, bool), np.arange(q)
+    units, same_sd = np.zeros(q), np.arange(q)
     basis, standard_units, guessed_sds = np.eye(q), np.zeros(q), np.zeros(q)
-    for m, (marker, visits) in enumerate(zip(design.markers, cohort.visits, strict=True)):
+    for marker, visits in zip(design.markers, cohort.visits, strict=True):
         units[marker.effects] = column_units(marker, visits)[marker.random]
-        group[marker.effects] = m * covariance.by_marker
         knots = marker.effects[marker.random >= marker.n_plain]
-        variance = getattr(marker.spec.trajectory, "variance", "correlated")
-        smoothed[knots] = variance != "correlated"
-        if variance == "shared":
+        if getattr(marker.spec.trajectory, "variance", "") == "shared":
             same_sd[knots] = knots[:1]
 
         standard_units[marker.effects] = units[marker.effects]
@@ -58,11 +55,9 @@ def effect_structure(design: Design, cohort: Cohort) -> EffectStructure:
         )
         standard_units[plain] = marker.spread / residual_sizes(terms)
         guessed_sds[plain] = marker.spread / 2 / np.sqrt((terms**2).mean(axis=0))
-    alone = smoothed | isinstance(covariance, Diagonal)
-    group = np.where(alone, -1 - np.arange(q), group)
     guess = lower_factor(basis * guessed_sds)
     return EffectStructure(
-        units, group[:, None] == group, smoothed, same_sd, basis, standard_units, guess
+        units, design.correlated, design.smoothed, same_sd, basis, standard_units, guess
     )
 
 

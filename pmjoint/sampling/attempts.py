@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pymc as pm
 import xarray as xr
 
 from pmjoint.integration.planning import MAX_BIAS, MAX_INTEGRATED_EFFECTS
@@ -22,6 +21,8 @@ from pmjoint.sampling.checks import (
 from pmjoint.sampling.modes import confusable_pairs
 from pmjoint.sampling.nuts import OutOfTime
 from pmjoint.sampling.runner import Request, Runner
+from pmjoint.sampling.starts import Initvals
+from pmjoint.sampling.target import Target
 
 _MOST_REPLANS = 2
 _MOST_DRAWS = 4_000  # in a chain, unless the user asks for more
@@ -125,7 +126,11 @@ class _Attempts:
             self._reweight()
             return True
         is_only_slow = faults == _Faults(is_slow=True)
-        if is_only_slow and _more_would_do(fit):
+        space = self.runner.space
+        if is_only_slow and self.runs == 1 and space.n_whitened < space.n_flowed:
+            self.runner.learn_from_last_run()
+            self.run()
+        elif is_only_slow and _more_would_do(fit):
             self.run(extend=True)
         elif self._remedy(fit, faults):
             if not faults.is_lost:
@@ -157,7 +162,7 @@ class _Attempts:
         runner = self.runner
         if self.runs == 1 and _mixing(fit["posterior"].attrs) < _CLOSE and self._scout():
             return True
-        if faults.is_coarse and self.replans < _MOST_REPLANS:
+        if faults.is_coarse and runner.has_kernel and self.replans < _MOST_REPLANS:
             # Coarse nodes make chains diverge too, so only the first run's steps are blamed as well.
             if self.runs == 1:
                 self._change_steps(faults)
@@ -206,8 +211,7 @@ class _Attempts:
         """Treat the effects in the other way, unless that costs more than longer chains would."""
         runner = self.runner
         can_integrate = 0 < runner.planned.likelihood.design.n_effects <= MAX_INTEGRATED_EFFECTS
-        is_free = runner.planned.may_switch and runner.request.backend == "numba"
-        if self.has_tried_switching or not (can_integrate and is_free):
+        if self.has_tried_switching or not (can_integrate and runner.planned.may_switch):
             return False
         self.has_tried_switching = True
         plan = runner.plan_for(fit, "integrated" if runner.method == "sampled" else "sampled", 1.0)
@@ -235,9 +239,9 @@ class _Attempts:
 
 
 def sample_until_sound(
-    model: pm.Model, request: Request, initvals: Any, rng: np.random.Generator
+    target: Target, request: Request, initvals: Initvals | None, rng: np.random.Generator
 ) -> xr.DataTree:
-    runner = Runner(model, request, initvals, rng)
+    runner = Runner(target, request, initvals, rng)
     attempts = _Attempts(runner, _first_settings(runner))
     attempts.run()
     attempts.first_cycles, attempts.allowance = runner.cycles, retry_allowance(runner)
@@ -263,13 +267,9 @@ def retry_allowance(runner: Runner) -> float:
 
 
 def _first_settings(runner: Runner) -> str:
-    # The user's own variables are not whitened, and their own options may not suit long steps.
+    # Long steps need a whitened posterior, and may not suit the user's own options.
     space, options = runner.space, runner.request.nuts
-    if (
-        space.n_whitened < space.n_kept
-        or set(options) - {"target_accept"}
-        or space.given is not None
-    ):
+    if space.n_flowed < space.n_kept or set(options) - {"target_accept"} or space.given is not None:
         return "plain"
     # With many events the posterior has no steep walls, and longer steps are safe.
     events = runner.planned.likelihood.cohort.possible.any(axis=1).sum()

@@ -83,8 +83,8 @@ def diagnose(
 def _unbounded(fit: Fit) -> list[str]:
     """The associations whose 95% interval runs on to where the default prior tapers off."""
     found = []
-    for label, raw, index, centre, step in fit.record["limits"]:
-        shares = np.tanh(centre + step * fit.values(raw)[..., index])
+    for label, variable, index, limit in fit.record["limits"]:
+        shares = np.tanh(fit.element(variable, index) / limit)
         if np.abs(np.quantile(shares, [0.025, 0.975])).max() > _NEAR_LIMIT:
             found.append(label)
     return found
@@ -116,9 +116,9 @@ def _checked_draws(fit: Fit, users_variables: list[str]) -> dict[str, np.ndarray
         array = fit.posterior[name].transpose("chain", "draw", ...)
         terms = [array[dim].to_numpy() for dim in array.dims[2:]]
         draws |= labelled(fit.design, name, array.to_numpy(), terms)
-    # A constant has no diagnostics, but a coefficient that never moved is stuck.
-    is_free = {name: "_coef" in name or name.partition("[")[0] in users_variables for name in draws}
-    return {name: values for name, values in draws.items() if is_free[name] or np.ptp(values) > 0}
+    # A constant has no diagnostics. But if nothing moved, the sampler is stuck.
+    moving = {name: values for name, values in draws.items() if np.ptp(values) > 0}
+    return moving or draws
 
 
 def _mixing_problems(fit: Fit, table: pd.DataFrame) -> list[str]:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import nutpie
 import xarray as xr
-from nutpie.compiled_pyfunc import from_pyfunc
 
 from pmjoint.errors import FitError, SpecError
+from pmjoint.internals import from_pyfunc
 from pmjoint.sampling.space import Space
 
 _POLL = 0.2  # seconds
@@ -92,7 +92,7 @@ def run_nuts(space: Space, draws: int, most_gradients: float, **options: Any) ->
         guard.density_for_a_chain,
         guard.store_for_a_chain,
         [np.dtype(float)],
-        [(space.n_kept,)],
+        [(space.n_stored,)],
         ["point"],
         make_initial_point_fn=space.initial_point,
     )

@@ -1,10 +1,10 @@
 """Run one model several times, keeping its compiled density, whitening and nodes."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import pymc as pm
 import xarray as xr
 
 from pmjoint.errors import PmjointError
@@ -20,21 +20,24 @@ from pmjoint.integration.planning import (
 )
 from pmjoint.kernel.program import Program, work
 from pmjoint.kernel.translate import Plan
-from pmjoint.model.builders import Planned, program_inputs
 from pmjoint.pilot import optimise
 from pmjoint.posterior.fit import Fit
 from pmjoint.sampling import modes, reweighting
-from pmjoint.sampling.assembly import assemble, users_variables
+from pmjoint.sampling.assembly import assemble
 from pmjoint.sampling.bend import free_rates
 from pmjoint.sampling.checks import diagnose
 from pmjoint.sampling.density import compile_density, compile_jax_density
 from pmjoint.sampling.fold import Fold, Mode
+from pmjoint.sampling.general import as_sampled, entry_bias
 from pmjoint.sampling.memory import refuse_too_large
 from pmjoint.sampling.nuts import Run, failure, run_nuts
 from pmjoint.sampling.space import Space
+from pmjoint.sampling.starts import Initvals
+from pmjoint.sampling.target import Target
 
 _CHECKED_DRAWS, _TRIED_DRAWS, _LOOSE_DRAWS = 12, 60, 30
 _REWEIGHTING_STRICTNESS = 25.0
+_GENERAL_SLOWNESS = 4  # of a gradient of the model's own graph, beside the kernel's
 
 
 class Request(NamedTuple):
@@ -52,13 +55,16 @@ class Runner:
     """``cycles`` estimates the work of all runs so far."""
 
     def __init__(
-        self, model: pm.Model, request: Request, initvals: Any, rng: np.random.Generator
+        self, target: Target, request: Request, initvals: Initvals | None, rng: np.random.Generator
     ) -> None:
-        self.model, self.request, self.rng = model, request, rng
-        density = (compile_jax_density if request.backend == "jax" else compile_density)(model)
-        self._buffers = [density.shared.index(variable) for variable in program_inputs(model)]
-        self.planned: Planned = program_inputs(model)[0].tag.planned
-        self.space = Space(model, density, initvals, free_rates(self.planned.likelihood.design))
+        self.target, self.request, self.rng = target, request, rng
+        density = (compile_jax_density if request.backend == "jax" else compile_density)(target)
+        self._buffers = [density.shared.index(variable) for variable in target.program]
+        self.planned = target.built.planned
+        self.has_kernel = target.route == "kernel"
+        if not self.has_kernel:
+            self.planned = as_sampled(self.planned)
+        self.space = Space(target, density, initvals, free_rates(target.design))
         self._size_effects()
         self.last: Run | None = None
         self.cycles = self._seconds = self._mass_left_out = 0.0
@@ -69,12 +75,20 @@ class Runner:
 
     @property
     def program(self) -> Program:
+        if not self.has_kernel:
+            return self._stand_in_program
         return Program(*(self.space.data[j] for j in self._buffers))
+
+    @cached_property
+    def _stand_in_program(self) -> Program:
+        """The general route's time grids are the kernel's, so the kernel can check them."""
+        return self.planned.likelihood.program(self.planned.plan)
 
     @property
     def gradient_cycles(self) -> float:
         sampled = self.space.size - self.space.n_kept
-        return gradient_cycles(self.program, sampled) * len(self.space.fold.modes)
+        slowness = 1 if self.has_kernel else _GENERAL_SLOWNESS
+        return slowness * gradient_cycles(self.program, sampled) * len(self.space.fold.modes)
 
     def _size_effects(self) -> None:
         design, cohort = self.planned.likelihood[:2]
@@ -92,8 +106,8 @@ class Runner:
         }
         settings = settings | {name: value for name, value in given.items() if value} | request.nuts
         refuse_too_large(
-            self.model, space.n_kept, space.size, request.chains, settings["draws"] * (1 + extend),
-            settings["tune"], request.log_likelihood,
+            self.target.public.model, space.n_stored, space.size, request.chains,
+            settings["draws"] * (1 + extend), settings["tune"], request.log_likelihood,
         )  # fmt: skip
         if self.last is None:
             self._whiten()
@@ -118,7 +132,11 @@ class Runner:
 
     @property
     def can_reweight(self) -> bool:
-        return self.method == "integrated" and not self.planned.likelihood.offsets.size
+        return (
+            self.has_kernel
+            and self.method == "integrated"
+            and not self.planned.likelihood.offsets.size
+        )
 
     def reweighted(self, idata: xr.DataTree) -> xr.DataTree | None:
         """The last run, whose fit is ``idata``, as it would have been under accurate rules."""
@@ -131,33 +149,40 @@ class Runner:
         return None if run is None else self._checked(run, accurate)
 
     def _checked(self, run: Run, plan: Plan) -> xr.DataTree:
-        idata, is_reweighted = assemble(self.model, self.space, run), plan is not self.planned.plan
+        idata, is_reweighted = assemble(self.space, run), plan is not self.planned.plan
         fit = Fit(idata)
         likelihood = self.planned.likelihood._replace(offsets=fit.typical_offsets)
         self.planned = self.planned._replace(likelihood=likelihood)
         program = likelihood.program(plan) if is_reweighted else self.program
+        bias = quadrature_bias(likelihood, plan, program, fit.spread(_CHECKED_DRAWS))
+        if not self.has_kernel:
+            bias += entry_bias(self.target.public, fit)
         idata["posterior"].attrs.update(
             effects=self.method,
-            quadrature_bias=quadrature_bias(likelihood, plan, program, fit.spread(_CHECKED_DRAWS)),
+            route=self.target.route,
+            quadrature_bias=bias,
             reweighted=int(is_reweighted),
             time_orders=list(plan.accurate_orders),
             modes=len(self.space.fold.modes),
             mass_left_out=self._mass_left_out + self._neglect(),
         )
         # The search holds the user's own terms still, so it cannot swap those.
-        has_searched = self.space.can_whiten and not fit.record["added_terms"]
-        diagnose(idata, users_variables(self.model), run.interrupted, has_searched)
+        has_searched = self.has_kernel and self.space.can_whiten and not fit.record["added_terms"]
+        diagnose(
+            idata, [v.name for v in self.target.public.own_free], run.interrupted, has_searched
+        )
         return idata
 
     def _neglect(self) -> float:
         assert self.last is not None
-        points, fold = self.last.points.reshape(-1, self.space.n_kept), self.space.fold
+        points, fold = self.last.points.reshape(-1, self.space.n_stored), self.space.fold
         return fold.neglect(points) if len(fold.modes) > 1 else 0.0
 
     def _whiten(self) -> None:
         try:
             self.space.whiten()
-            if self.space.can_whiten and modes.confusable_pairs(self.planned.likelihood.cohort):
+            can_search = self.has_kernel and self.space.can_whiten
+            if can_search and modes.confusable_pairs(self.planned.likelihood.cohort):
                 self._fold_modes()
         except PmjointError:
             raise
@@ -212,9 +237,7 @@ class Runner:
     def scouting_plan(self) -> Plan | None:
         """Cheap rules that hold over a wide posterior, if the model has any."""
         likelihood, plan, may_switch = self.planned
-        may_integrate = self.method == "integrated" or (
-            may_switch and self.request.backend == "numba"
-        )
+        may_integrate = self.has_kernel and (self.method == "integrated" or may_switch)
         if not (may_integrate and loose.suits(likelihood)):
             return None
         return loose.rough_plan(likelihood, plan.orders, self.space.starting_parameters())
@@ -224,5 +247,5 @@ class Runner:
 
     def learn_from_last_run(self) -> None:
         assert self.last is not None
-        points = self.last.points.reshape(-1, self.space.n_kept)
+        points = self.last.points.reshape(-1, self.space.n_stored)
         self.space.learn_from(points, self.planned.likelihood.design)

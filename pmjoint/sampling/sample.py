@@ -14,14 +14,15 @@ from threadpoolctl import threadpool_limits
 from pmjoint.arguments import choose, require_count, require_kind
 from pmjoint.design.record import RECORD
 from pmjoint.errors import ConvergenceWarning, DataWarning, FitError, SpecError
-from pmjoint.model.pool import double_precision
+from pmjoint.model.graphs import COMPILING, double_precision
 from pmjoint.posterior.fit import Fit
 from pmjoint.posterior.scores import add_log_likelihood
-from pmjoint.sampling.assembly import add_users_densities, users_variables
+from pmjoint.sampling.assembly import add_users_densities, with_data
 from pmjoint.sampling.attempts import sample_until_sound
 from pmjoint.sampling.checks import add_problem, diagnose, note_interrupt
 from pmjoint.sampling.runner import Request
 from pmjoint.sampling.starts import free_initvals
+from pmjoint.sampling.target import Target
 
 WARN = ContextVar("WARN", default=True)
 """Off inside jobs of many fits, which report all of their problems together."""
@@ -54,7 +55,7 @@ def sample(
     If the checks fail it draws more, or starts over with other steps or the other treatment of the
     effects; give ``draws`` or
     ``target_accept`` to fix them. Any other keyword of ``pm.sample``, such as ``nuts_sampler="pymc"``,
-    hands the run to that function. ``backend="jax"``, the way to a GPU, needs ``effects="sampled"``.
+    hands the run to that function. ``backend="jax"`` runs the model's own graph through JAX.
 
     Warns with ``ConvergenceWarning`` if R-hat, the effective sample size, divergences or quadrature
     error make the fit doubtful. After an interrupt it returns the best draws so far, marked ``partial``.
@@ -74,25 +75,31 @@ def sample(
     nuts = (nuts or {}) | ({} if target_accept is None else {"target_accept": target_accept})
     if not (isinstance(accept := nuts.get("target_accept", 0.8), float) and 0 < accept < 1):
         raise SpecError(f"target_accept must lie between 0 and 1, such as 0.95, not {accept!r}.")
+    with COMPILING:
+        target = Target(model, "general" if backend == "jax" else None)
     # BLAS threads only spin on matrices this small.
     with threadpool_limits(1, "blas"):
         if pm_sample_kwargs:
             draws = draws or 1_000
             idata = pm.sample(
                 draws, tune=tune, chains=chains, cores=cores, random_seed=rng, model=model,
-                progressbar=progressbar, initvals=free_initvals(model, initvals), nuts=nuts,
+                progressbar=progressbar, initvals=free_initvals(target, initvals), nuts=nuts,
                 **pm_sample_kwargs,
             )  # fmt: skip
+            with_data(idata, target.public)
+            idata["posterior"].attrs.update(route="pymc", effects="sampled")
             is_partial = Fit(idata).n_draws < chains * draws
-            diagnose(idata, users_variables(model), is_partial, has_searched=False)
+            diagnose(
+                idata, [v.name for v in target.public.own_free], is_partial, has_searched=False
+            )
         else:
             nuts = {_NUTPIE_NAMES.get(name, name): value for name, value in nuts.items()}
             request = Request(
                 draws, tune, chains, cores, progressbar, nuts, log_likelihood, backend
             )
-            idata = sample_until_sound(model, request, initvals, rng)
+            idata = sample_until_sound(target, request, initvals, rng)
         try:
-            add_users_densities(idata, model)
+            add_users_densities(idata, target.public)
             if log_likelihood and not idata["posterior"].attrs["partial"]:
                 idata = add_log_likelihood(idata, random_seed=rng)
         except KeyboardInterrupt:

@@ -1,20 +1,16 @@
 """The space that NUTS explores: the model's variables end to end, whitened around their modes."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
-import pymc as pm
 
 from pmjoint.design.model import Design
 from pmjoint.errors import FitError
-from pmjoint.model.builders import EFFECTS, likelihood_input
 from pmjoint.pilot import optimise
 from pmjoint.sampling.bend import Bend, profile, straighten
-from pmjoint.sampling.density import Density, evaluate_variables
+from pmjoint.sampling.density import Density
 from pmjoint.sampling.flow import Flow, fit_flow
 from pmjoint.sampling.fold import Fold, Mode
-from pmjoint.sampling.starts import starting_point
+from pmjoint.sampling.starts import Initvals, starting_point, unpacked
+from pmjoint.sampling.target import Target
 
 _MOST_WHITENED = 1_500
 _MOST_FLOWED = 150
@@ -25,41 +21,29 @@ _MOST_DRIFT = 10.0  # in log density: a bend that moves the mode's by more has g
 
 
 class Space:
-    """A point is (pmjoint's population parameters, the user's own variables, the effects).
+    """A point is (the whitened coordinates, the target's other coordinates, the effects).
 
-    Only the first part is whitened: the mode of a user's hierarchical term may not exist. The first
-    two are kept in the fit. ``rates`` are the positions, in the likelihood's vector, of the log
-    rates to bend.
+    The first two are kept in the fit. ``rates`` are the positions, in the likelihood's vector, of
+    the log rates to bend.
     """
 
     def __init__(
-        self,
-        model: pm.Model,
-        density: Density,
-        initvals: Mapping[Any, Any] | None,
-        rates: np.ndarray,
+        self, target: Target, density: Density, initvals: Initvals | None, rates: np.ndarray
     ) -> None:
-        self.model, self.density, self.data = model, density, density.data()
+        self.target, self.density, self.data = target, density, density.data()
         self.effects_shape = (0, 0)
-        variables = {model.rvs_to_values[v].name: v for v in model.free_RVs if v.name != EFFECTS}
-        ours = [name for name, variable in variables.items() if hasattr(variable.tag, "start")]
-        starts, order = starting_point(model, None), sorted(variables, key=lambda n: n not in ours)
-        ends = np.cumsum([starts[name].size for name in order])
-        self.slices = {
-            n: slice(int(e) - starts[n].size, int(e)) for n, e in zip(order, ends, strict=True)
-        }
-        self.shapes = {name: starts[name].shape for name in variables}
-        self._views = [(self.slices[name], shape) for name, shape in self.shapes.items()]
-        self._gradient_order = [1 + list(variables).index(name) for name in order] + [-1]
-        self.start = self._flat(starts)
-        self.given = self._flat(starting_point(model, initvals)) if initvals else None
-        self.n_whitened, self.n_kept = sum(starts[name].size for name in ours), len(self.start)
+        sizes = [own.start.size for own in target.coordinates]
+        self._views = [
+            (slice(end - own.start.size, end), own.start.shape)
+            for own, end in zip(target.coordinates, np.cumsum(sizes).tolist(), strict=True)
+        ]
+        self.start = starting_point(target, None)
+        self.given = starting_point(target, initvals) if initvals else None
+        self.n_whitened, self.n_kept = sum(sizes[: target.n_whitened]), len(self.start)
 
-        scales, self._constrained = np.empty(self.n_whitened), np.zeros(self.n_whitened, bool)
-        for name in ours:
-            scales[self.slices[name]] = variables[name].tag.start[1]
-            transform = model.rvs_to_transforms[variables[name]]
-            self._constrained[self.slices[name]] = transform is not None
+        scales = np.repeat([own.scale for own in target.coordinates], sizes)[: self.n_whitened]
+        constrained = np.repeat([own.is_constrained for own in target.coordinates], sizes)
+        self._constrained = constrained[: self.n_whitened]
         self.fold = Fold([Mode(self.start[: self.n_whitened].copy(), np.diag(scales))])
         if self.given is not None:
             self.start[self.n_whitened :] = self.given[self.n_whitened :]
@@ -70,8 +54,10 @@ class Space:
     def size(self) -> int:
         return self.n_kept + self.effects_shape[0] * self.effects_shape[1]
 
-    def _flat(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
-        return np.concatenate([values[name].ravel() for name in self.slices])
+    @property
+    def n_stored(self) -> int:
+        """A fit keeps the effects too if the user's own variables read them."""
+        return self.size if self.target.keeps_effects else self.n_kept
 
     def _find_bend(self, rates: np.ndarray) -> Bend:
         """The log rates are linear in the population coordinates, so differences give the map."""
@@ -104,7 +90,7 @@ class Space:
         ]
         effects = point[self.n_kept :].reshape(self.effects_shape)
         results = self.density.function(*values, effects, *data)
-        gradient = np.concatenate([results[j] for j in self._gradient_order], axis=None)
+        gradient = np.concatenate(results[1:], axis=None)
         return float(results[0]), gradient
 
     def _typical_rest(self) -> np.ndarray:
@@ -138,11 +124,9 @@ class Space:
     def _require_finite(self, point: np.ndarray) -> None:
         value, gradient = self.evaluate(point)
         if not (np.isfinite(value) and np.isfinite(gradient).all()):
-            bad = [name for name, at in self.slices.items() if not np.isfinite(gradient[at]).all()]
-            where = ", ".join(bad) or "a prior or added term"
             raise FitError(
-                f"The log density is not finite at the start, in {where}. "
-                "Check that the priors allow values near the data's, or pass initvals=."
+                "The log density is not finite at the start. Check any terms that you added, and "
+                "that the priors allow values near the data's, or pass initvals=."
             )
 
     def _climbed(self, guess: Mode) -> Mode:
@@ -170,11 +154,16 @@ class Space:
         self.bend = plain
         return mode
 
+    @property
+    def n_flowed(self) -> int:
+        """Draws can straighten the user's own scales too, which have no mode to whiten at."""
+        return self.n_kept if self.n_kept <= _MOST_FLOWED else self.n_whitened
+
     def learn_from(self, points: np.ndarray, design: Design) -> None:
         """Whiten by draws (draw, kept dimension), which know the posterior better than its mode does."""
-        population = points[:, : self.n_whitened]
+        population = points[:, : self.n_flowed]
         n_distinct = len(np.unique(population, axis=0))
-        if len(self.fold.modes) == 1 and 0 < self.n_whitened <= min(_MOST_FLOWED, n_distinct / 10):
+        if len(self.fold.modes) == 1 and 0 < self.n_flowed <= min(_MOST_FLOWED, n_distinct / 10):
             self.flow = fit_flow(population, self._drivers_first(design))
 
     def _drivers_first(self, design: Design) -> np.ndarray:
@@ -187,13 +176,18 @@ class Space:
                 rank[design.at(hazard, part)] = place
         moves = np.abs(self._slopes()) > 1e-12
         first = np.where(moves, rank[:, None], rank.max() + 1).min(axis=0)
-        return np.argsort(np.where(moves.any(axis=0), first, 0), kind="stable")
+        # Of the coordinates that move nothing, pmjoint's are scales and the user's are their terms.
+        is_ours = np.arange(self.n_whitened) < sum(
+            own.start.size for own in self.target.pool.coordinates
+        )
+        ranks = np.where(moves.any(axis=0), first, np.where(is_ours, 0, rank.max() + 1))
+        return np.argsort(np.r_[ranks, np.full(self.n_flowed - self.n_whitened, -1)], kind="stable")
 
     def log_density(self, z: np.ndarray) -> tuple[float, np.ndarray]:
         return (self.flow or self.fold).log_density(self.evaluate, z)
 
     def kept_point(self, z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return (self.flow or self.fold).unfold(self.evaluate, z, rng)[: self.n_kept]
+        return (self.flow or self.fold).unfold(self.evaluate, z, rng)[: self.n_stored]
 
     def initial_point(self, seed: int | None) -> np.ndarray:
         """Chains start further apart than the posterior is wide, so that R-hat means something.
@@ -203,7 +197,8 @@ class Space:
         p, kept, rng = self.n_whitened, self.n_kept, np.random.default_rng(seed)
         z = rng.integers(2, size=self.size) * 2.0 - 1
         z[:kept] *= rng.uniform(0.8, 1.6, kept)
-        z[p:kept] = self.start[p:] + z[p:kept] / 2
+        if self.flow is None or self.n_flowed < kept:
+            z[p:kept] = self.start[p:] + z[p:kept] / 2
         if self.given is not None and self.flow is None:
             centre, root, _ = self.fold.modes[0]
             z[:p] = np.linalg.solve(root, self.given[:p] - centre) + z[:p] / 100
@@ -222,10 +217,11 @@ class Space:
         lowest = height(0.0) - _DEEPEST_START * p
         return next((share for share in 0.7 ** np.arange(8) if height(share) > lowest), 0.05)
 
-    def values(self, points: np.ndarray) -> dict[str, np.ndarray]:
-        """The value variables at points (draw, kept dimension)."""
+    def variables(self, points: np.ndarray) -> dict[str, np.ndarray]:
+        """The posterior's variables at points (draw, stored dimension)."""
         bent = self.bend.apply(points[:, : self.n_whitened])[0]
-        return self._named(np.hstack([bent, points[:, self.n_whitened :]]))
+        rows = np.hstack([bent, points[:, self.n_whitened :]])
+        return self.target.variables(unpacked(self.target, rows))
 
     def parameters_at(self, mode: Mode) -> np.ndarray:
         """The likelihood's vector there."""
@@ -236,12 +232,4 @@ class Space:
         return self._parameters(self.start[None])[0]
 
     def _parameters(self, points: np.ndarray) -> np.ndarray:
-        return evaluate_variables(self.model, [likelihood_input(self.model)], self._named(points))[
-            0
-        ]
-
-    def _named(self, points: np.ndarray) -> dict[str, np.ndarray]:
-        return {
-            name: points[:, at].reshape(len(points), *self.shapes[name])
-            for name, at in self.slices.items()
-        }
+        return self.target.parameters(unpacked(self.target, points))

@@ -8,13 +8,19 @@ import pandas as pd
 import pymc as pm
 
 from pmjoint.arguments import choose
-from pmjoint.design.hazards import LinkDesign
 from pmjoint.design.labels import labelled
 from pmjoint.design.model import Design
+from pmjoint.design.reporting import (
+    as_matrix,
+    free_entries,
+    own_factor,
+    reported_terms,
+    reported_variables,
+)
 from pmjoint.design.variables import parameter_vector, variable_labels
 from pmjoint.errors import SpecError
-from pmjoint.model.parameters import add_parameters
-from pmjoint.model.pool import PYTHON
+from pmjoint.model.graphs import PYTHON
+from pmjoint.model.parameters import add_dimensions, add_parameters
 from pmjoint.pilot.setup import Setup
 
 
@@ -38,7 +44,8 @@ def given_parameters(design: Design, given: Mapping[str, Any]) -> np.ndarray:
         if (star := f"{name}_star") in given and name not in given:
             values[name] = _array(star, given[star], terms)
             for link in stars[star].links:
-                values[name][link.terms] @= np.linalg.inv(_own(values["effect_chol"], link))
+                own = own_factor(design, link.marker, values["effect_chol"])
+                values[name][link.terms] @= np.linalg.inv(own)
         elif name not in given:
             raise SpecError(
                 f"parameters has no {name!r}" + (f", with the terms {terms}." if terms else ".")
@@ -57,32 +64,12 @@ def given_parameters(design: Design, given: Mapping[str, Any]) -> np.ndarray:
 
 def true_values(design: Design, variables: Mapping[str, np.ndarray]) -> pd.Series:
     """The defining ``variables``, and those that follow from them, under the labels of ``summary``."""
-    parts: dict[str, Any] = {
-        name: (variables[name], [terms] if terms else [])
-        for name, terms in variable_labels(design).items()
-    }
-    if design.markers:
-        factor, effects = variables["effect_chol"], design.effect_labels
-        sds = np.linalg.norm(factor, axis=1)
-        parts["effect_sd"] = sds, [effects]
-        parts["effect_corr"] = factor @ factor.T / np.outer(sds, sds), [effects] * 2
-        parts["effect_chol"] = factor, [effects] * 2
-    for hazard in design.hazards:
-        if links := hazard.shared:
-            alpha = variables[f"{hazard.slug}_association"]
-            stars = np.concatenate([alpha[link.terms] @ _own(factor, link) for link in links])
-            terms = [label for link in links for label in link.labels]
-            parts[f"{hazard.slug}_association_star"] = stars, [terms]
-    values = {
-        k: v for name, part in parts.items() for k, v in labelled(design, name, *part).items()
-    }
+    found = reported_variables(design, parameter_vector(design, variables))
+    values: dict[str, np.ndarray] = {}
+    stars_last = sorted(reported_terms(design).items(), key=lambda item: item[0].endswith("_star"))
+    for name, terms in stars_last:
+        values |= labelled(design, name, found[name], [terms] if terms else [])
     return pd.Series(values, dtype=float, name="truth").rename_axis("parameter")
-
-
-def _own(factor: np.ndarray, link: LinkDesign) -> np.ndarray:
-    """The Cholesky factor of the covariance of one marker's effects, which turns α into α*."""
-    rows = factor[link.marker.effects]
-    return np.linalg.cholesky(rows @ rows.T)
 
 
 def _array(name: str, value: Any, terms: list[str] | None) -> np.ndarray:
@@ -98,19 +85,26 @@ def _array(name: str, value: Any, terms: list[str] | None) -> np.ndarray:
     return array if terms else array.reshape(())
 
 
+def _square(design: Design, name: str, value: Any) -> np.ndarray:
+    """A matrix may also be given by its free entries, as a fit holds it."""
+    array = np.array(value, float)
+    is_packed = array.shape == free_entries(design, name)[0].shape
+    return as_matrix(design, name, array) if is_packed else array
+
+
 def _factor(design: Design, given: Mapping[str, Any]) -> np.ndarray:
     q = design.n_effects
     if ("effect_chol" in given) == ("effect_sd" in given):
         raise SpecError('Give either "effect_chol", or "effect_sd" with an optional "effect_corr".')
     if "effect_chol" in given:
-        factor = np.atleast_2d(np.array(given["effect_chol"], float))
+        factor = np.atleast_2d(_square(design, "effect_chol", given["effect_chol"]))
         if factor.shape != (q, q) or np.triu(factor, 1).any() or not (factor.diagonal() > 0).all():
             raise SpecError(
                 f'"effect_chol" must be {q} × {q}, lower triangular, with a positive diagonal.'
             )
         return factor
     sds = _array("effect_sd", given["effect_sd"], design.effect_labels)
-    corr = np.array(given.get("effect_corr", 0.0))
+    corr = _square(design, "effect_corr", given.get("effect_corr", 0.0))
     corr = np.where(np.eye(q), 1.0, corr) if corr.ndim == 0 else corr
     is_valid = (
         corr.shape == (q, q) and np.allclose(corr, corr.T) and np.allclose(corr.diagonal(), 1)
@@ -124,10 +118,12 @@ def _factor(design: Design, given: Mapping[str, Any]) -> np.ndarray:
 
 def prior_draw(setup: Setup, rng: np.random.Generator) -> np.ndarray:
     with pm.Model(model=None):
-        vector = add_parameters(setup).vector
+        add_dimensions(setup)
+        variables = add_parameters(setup).read
     try:
-        return pm.draw(vector, random_seed=rng, mode=PYTHON)
+        values = pm.draw(list(variables.values()), random_seed=rng, mode=PYTHON)
     except NotImplementedError:
         raise SpecError(
             "A flat prior cannot be drawn from. Give parameters, or proper priors."
         ) from None
+    return parameter_vector(setup.design, dict(zip(variables, values, strict=True)))

@@ -63,5 +63,6 @@ def _described(protocol: Protocol, analysis: Analysis, drawn: Simulation) -> Any
     except Exception as error:  # that fit fails too, and is reported with the others
         return type(error).__name__
     variables = sorted(v.name for v in [*model.basic_RVs, *model.potentials])
-    outcomes = np.bincount(model["outcome"].get_value()).tolist()
+    possible = model["pmjoint_possible"].data.astype(int)
+    outcomes = np.bincount(possible @ 2 ** np.arange(possible.shape[1])).tolist()
     return [str(describe(model)), variables, outcomes]

@@ -4,16 +4,16 @@ from functools import cache
 
 import numpy as np
 import pymc as pm
-import pytensor.tensor as pt
 import pytest
 from pytensor.graph.traversal import ancestors
 from scipy import stats
 
 import pmjoint as pj
 from pmjoint import Prior
-from pmjoint.model.builders import EFFECTS
-from pmjoint.model.ops import JointLikelihood
-from pmjoint.model.pool import PYTHON
+from pmjoint.kernel.likelihood import NONE
+from pmjoint.model.graphs import PYTHON
+from pmjoint.sampling.ops import JointLikelihood
+from pmjoint.sampling.target import Target
 from tests.graphs import Graph
 from tests.oracle import Oracle
 from tests.study import CUTS, study
@@ -82,11 +82,8 @@ def test_the_log_density_matches_the_oracle(effects, entry):
 @pytest.mark.parametrize("effects", ["sampled", "integrated"])
 def test_the_gradient_matches_finite_differences(effects, entry):
     graph, _, whitened = case(effects, entry)
-    x, model, rng = graph.point(), graph.model, np.random.default_rng(2)
-    values = [model.rvs_to_values[v] for v in graph.priors]
-    values += [] if whitened is None else [model.rvs_to_values[model[EFFECTS]]]
-    parts = graph.evaluate("gradient", lambda: pt.grad(model.logp(), values), x, whitened)
-    gradient = np.concatenate([part.ravel() for part in parts])
+    x, rng = graph.point(), np.random.default_rng(2)
+    gradient = graph.gradient(x, whitened)
 
     def density(change):
         moved = None if whitened is None else whitened + change[len(x) :].reshape(N, 2)
@@ -112,18 +109,15 @@ def test_added_terms_act_like_covariates(entry):
             "hazard_terms": {"b": shift[1] * (age - age.mean())},
         }
         pj.add_likelihood(setup, parameters, "integrated", **terms)
-    vector = pt.vector()
-    (logp,) = model.logp([model["survival"]], sum=False)
+    target = Target(model)
     point, at = setup.pilot.parameters, setup.design.slices
     moved = point.copy()
     moved[[at["y_coef"][-1], at["b_coef"][0]]] += [0.003, -0.02]
-    (node,) = (n for n in applys(logp) if isinstance(n.op, JointLikelihood))
-    density = node.op(vector, *node.inputs[1:])[0]
+    (node,) = (n for n in applys(target.logp) if isinstance(n.op, JointLikelihood))
 
     def at_values(point, shift):
-        return density.eval(
-            {vector: point, model.rvs_to_values[model["shift"]]: shift}, mode=PYTHON
-        )
+        density = node.op(point, NONE, *node.inputs[2:])[0]
+        return density.eval({target.coordinates[-1].value: shift}, mode=PYTHON)
 
     assert at_values(point, [0.003, -0.02]) == pytest.approx(at_values(moved, [0, 0]), abs=1e-8)
     assert abs(at_values(moved, [0, 0]) - at_values(point, [0, 0])) > 1e-3
@@ -131,12 +125,6 @@ def test_added_terms_act_like_covariates(entry):
 
 def applys(output):
     return {variable.owner for variable in ancestors([output]) if variable.owner}
-
-
-def test_pymc_cannot_draw_outcomes():
-    graph, *_ = case("integrated", "none")
-    with pytest.raises(pj.FitError, match="simulate"):
-        pm.draw(graph.model["survival"], mode=PYTHON)
 
 
 def test_too_many_effects_cannot_be_integrated():

@@ -1,10 +1,10 @@
 """A prior that the user gives either reaches the model or is refused."""
 
+import numpy as np
 import pytest
 
 import pmjoint as pj
 from pmjoint import Prior
-from pmjoint.components.base import to_record
 from tests.components.examples import EarlyRisk
 from tests.graphs import Graph
 from tests.model.test_priors import DATA, Y
@@ -60,12 +60,12 @@ KEYS += [
 @pytest.mark.parametrize(("part", "key"), KEYS, ids=repr)
 def test_every_key_reaches_the_model(part, key):
     graph = Graph(spec_with(part.replace(priors={key: MINE})), DATA, likelihood=False)
-    assert "weibull_raw" in graph.model.named_vars
-    assert to_record(MINE) in [row[1] for row in graph.parameters.stated_priors]
-    assert str(MINE) in str(graph.parameters.sections)
-    x, at = graph.point(), [v.name for v in graph.priors].index("weibull_raw")
-    moved = x.copy()
-    moved[graph.ends[at] - 1] += 0.1
+    (variable, *_) = (v for v in graph.model.free_RVs if v.owner.op.name == "weibull")
+    assert str(MINE) in str(graph.parameters.requests.sections)
+    x = graph.point()
+    steps = 0.1 * np.eye(len(x))
+    before = graph.variates(x)[variable.name]
+    moved = next(x + s for s in steps if (graph.variates(x + s)[variable.name] != before).any())
     assert (graph.vector(moved) != graph.vector(x)).any()
 
 

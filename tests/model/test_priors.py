@@ -33,7 +33,7 @@ def graph_of(baseline=LEVEL, markers=(), covariance=FLAT_FACTOR, **hazard):
 def check(graph, log_density, **replaced):
     """The prior's density in the named variables, some ``replaced`` by functions of them."""
     lower = np.tril_indices(graph.design.n_effects)
-    derived = ("_raw", "_star", "effect_sd", "effect_corr")
+    derived = ("_star", "effect_sd", "effect_corr")
 
     def coordinates(named):
         values = {name: value for name, value in named.items() if not name.endswith(derived)}
@@ -42,12 +42,14 @@ def check(graph, log_density, **replaced):
         return list(values.values())
 
     # A flat prior has no normalising constant, so then only differences between points count.
-    normalised = "flat_raw" not in graph.model.named_vars
+    normalised = all(row.prior != FLAT for row in graph.parameters.requests.table.rows)
     points = [graph.point(seed) for seed in range(1 if normalised else 3)]
     gaps = [
         graph.log_prior_of(coordinates, x) - np.hstack([log_density(graph.named(x))]).sum()
         for x in points
     ]
+    np.testing.assert_allclose(gaps, 0 if normalised else gaps[0], 0, 1e-6)
+    gaps = [graph.prior_gap(x) for x in points]
     np.testing.assert_allclose(gaps, 0 if normalised else gaps[0], 0, 1e-6)
 
 
@@ -314,7 +316,7 @@ def test_ridge():
 
 def test_horseshoe():
     def density(v):
-        tau, local = v["event_horseshoe"], v["halfcauchy_raw"]
+        tau, local = v["event_horseshoe"], v["event_horseshoe_local"]
         sds = ((tau * local) ** -2 + 1.5**-2) ** -0.5
         terms = stats.halfcauchy.logpdf(local) + stats.norm(0, sds / SPREADS).logpdf(
             v["event_coef"]
@@ -322,4 +324,4 @@ def test_horseshoe():
         return terms.sum() + np.log(2) + stats.t(3, 0, 0.2).logpdf(tau)
 
     graph = graph_of(covariates="age + dose", priors={"coef": pj.Horseshoe(0.2, 1.5)})
-    check(graph, density, local=lambda v: v["halfcauchy_raw"])
+    check(graph, density)

@@ -6,9 +6,9 @@ import pytensor.tensor as pt
 import pytest
 
 import pmjoint as pj
-from pmjoint.model.factor import to_lower
-from pmjoint.model.pool import PYTHON
+from pmjoint.model.graphs import PYTHON
 from pmjoint.pilot.setup import prepare
+from pmjoint.sampling.factor import to_lower
 from tests.cases import SHARED
 from tests.graphs import differences
 from tests.model.test_default_priors import data_of, spec_of, tables
@@ -54,13 +54,6 @@ def test_the_data_cannot_be_swapped_behind_the_likelihoods_back(pbc):
     for name in "pmjoint_visits_0", "pmjoint_follow_up", "pmjoint_covariates":
         with pytest.raises(TypeError, match=name):
             pm.set_data({name: 2 * model[name].data}, model)
-
-
-@pytest.mark.parametrize("name", ["death_coef", "effect_sd"])
-def test_a_parameter_that_was_cut_loose_gives_no_density(pbc, name):
-    model = pm.do(pj.build_model(SHARED, pbc), {name: np.ones(2)})
-    with pytest.raises(pj.FitError, match=r"pm\.do.*narrow prior"):
-        model.logp()
 
 
 def test_the_lower_factor_and_its_gradient():

@@ -142,8 +142,8 @@ def recorded(name, call):
     return json.loads((FOLDER / f"format_1_{name}.json").read_text("utf-8"))[call]
 
 
-def closely(value):
-    return pytest.approx(value, rel=1e-8, abs=1e-10) if isinstance(value, float) else value
+def closely(value, rel=1e-8, abs=1e-10):
+    return pytest.approx(value, rel=rel, abs=abs) if isinstance(value, float) else value
 
 
 @pytest.fixture(scope="module")
@@ -169,11 +169,10 @@ def test_an_old_fit_gives_the_old_numbers_even_when_saved_again(opened, name, ca
 @pytest.mark.parametrize(
     ("name", "call"), [(name, c) for name in MOVED for c in sorted(MOVED[name])]
 )
-def test_results_that_moved_keep_their_labels_and_survive_saving_again(opened, name, call):
+def test_results_that_moved_are_within_that_of_the_old_and_survive_saving_again(opened, name, call):
     first, second = (as_columns(CALLS[name][call](fit)) for fit in opened[name])
-    expected = recorded(name, call)
-    assert first["index"] == expected["index"]
-    assert all(None not in first[column] for column in expected)
+    for column, values in recorded(name, call).items():
+        assert first[column] == [closely(value, 1e-5, 1e-5) for value in values], column
     assert first == second
 
 

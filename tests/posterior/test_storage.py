@@ -91,7 +91,7 @@ def test_damaged_and_foreign_files_are_refused(fits, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 2', "Upgrade pmjoint"),
+        ('"format": 2', '"format": 3', "Upgrade pmjoint"),
         ("drug + age", "I(__import__('pathlib').Path('ran').touch())", "Cannot open"),
         ('"Piecewise"', '"os.system"', "not defined here"),
         ('"span"', '"spam"', "not a whole pmjoint fit"),

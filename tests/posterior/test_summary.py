@@ -21,7 +21,9 @@ def test_rows_match_arviz_and_ratios_are_for_hazards_only(fits):
 
 def test_alpha_star_is_gamma_transposed_times_alpha(fits):
     posterior = fits("masked").posterior
-    expected = np.einsum("cdij,cdi->cdj", posterior["effect_chol"], posterior["death_association"])
+    factor = np.zeros((4, posterior.sizes["draw"], 2, 2))
+    factor[..., *np.tril_indices(2)] = posterior["effect_chol"]
+    expected = np.einsum("cdij,cdi->cdj", factor, posterior["death_association"])
     np.testing.assert_allclose(posterior["death_association_star"], expected)
 
 

@@ -12,13 +12,12 @@ import pytest
 from pytensor.raise_op import Assert
 
 import pmjoint as pj
-from pmjoint.model.builders import program_inputs
 from pmjoint.sampling import attempts, checks, memory
-from pmjoint.sampling.density import evaluate_variables
 from pmjoint.sampling.runner import Request, Runner
+from pmjoint.sampling.target import Target
 from pmjoint.workflows.running import run_all
 from tests.cases import FITS, SHARED, pbc_data
-from tests.fabricate import fit_of
+from tests.fabricate import fit_of, planned_of
 
 QUIET = {"random_seed": 1, "progressbar": False, "log_likelihood": False, "cores": 1}
 RATE = pj.JointSpec([], [pj.Hazard("event", pj.Exponential(), "age")])
@@ -43,8 +42,8 @@ def test_slow_sampled_effects_are_integrated_instead_and_the_first_run_is_record
 ):
     failing_first(monkeypatch, min_ess_bulk=20.0, divergences=3)
     model = pj.build_model(*FITS["masked"](), "sampled")
-    tag = program_inputs(model)[0].tag
-    tag.planned = tag.planned._replace(may_switch=True)
+    tag = model["pmjoint_record"].tag
+    tag.built = tag.built._replace(planned=planned_of(model)._replace(may_switch=True))
     fit = pj.sample(model, **QUIET)
     (discarded,) = json.loads(fit.posterior.attrs["discarded"])
     assert (discarded["effects"], discarded["divergences"]) == ("sampled", 3)
@@ -133,7 +132,7 @@ def test_an_error_in_a_users_term_is_a_fit_error(capfd):
 def diagnosed(spec, own=None, change=lambda vectors: None):
     """The problems of made-up independent draws."""
     model = pj.build_model(spec, pbc_data(one_event=True))
-    size = len(program_inputs(model)[0].tag.planned.likelihood.design.slices["event_baseline"]) + 1
+    size = len(planned_of(model).likelihood.design.slices["event_baseline"]) + 1
     vectors = np.random.default_rng(0).normal(0, 0.1, (4, 500, size))
     change(vectors)
     fit = fit_of(model, vectors)
@@ -192,10 +191,10 @@ def test_chains_start_at_initvals_for_named_parameters(pbc):
     wanted = {"death_coef": [0.3, 0.02], "log_bili_sigma": 0.5, "effect_sd": [1.2, 0.3]}
     request = Request(None, None, 4, 1, False, {}, False, "numba")
     model = pj.build_model(SHARED, pbc)
-    space = Runner(model, request, wanted, np.random.default_rng(0)).space
+    space = Runner(Target(model), request, wanted, np.random.default_rng(0)).space
     space.whiten()
     point = space.kept_point(space.initial_point(0), None)
-    found = evaluate_variables(model, [model[name] for name in wanted], space.values(point[None]))
+    found = [space.variables(point[None])[name] for name in wanted]
     np.testing.assert_allclose(
         np.hstack([v[0] for v in found]), np.hstack(list(wanted.values())), 0.05
     )

@@ -1,21 +1,21 @@
 """Associations that the visits hardly measure: their prior, their rules, and reweighting."""
 
-import re
-
 import numpy as np
+import pymc as pm
 import pytest
 import xarray as xr
 from scipy import integrate, stats
 
 import pmjoint as pj
+from pmjoint.design.record import RECORD, decode
 from pmjoint.integration import loose
-from pmjoint.model.builders import program_inputs
+from pmjoint.model.graphs import PYTHON
 from pmjoint.posterior.fit import Fit
 from pmjoint.quadrature.rules import dense_rule
 from pmjoint.sampling.nuts import Run
 from pmjoint.sampling.reweighting import resampled
 from tests.cases import pbc_data
-from tests.graphs import Graph
+from tests.fabricate import planned_of
 from validation import cohorts
 from validation.defaults import spec_and_data
 
@@ -24,7 +24,9 @@ FEW_VISITS = 94  # a cohort whose hazard reads a slope, with at most three visit
 
 
 def limits(model):
-    return [float(limit) for limit in re.findall(r"tapering off by ±(\S+)", model.str_repr())]
+    found = [row[-1] for row in decode(model[RECORD].data)["limits"]]
+    assert repr(pj.describe(model)).count("tapering off") == len(found)
+    return found
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +44,7 @@ def test_a_loose_association_converges_inside_its_limit_and_is_reported(loose_fi
 
 def test_dense_lattices_hold_over_a_loose_posterior(loose_fit):
     model, fit = loose_fit[0], Fit(loose_fit[1])
-    likelihood, plan, _ = program_inputs(model)[0].tag.planned
+    likelihood, plan, _ = planned_of(model)
     chosen = loose.loose_plan(likelihood, plan.orders, fit.centre, fit.spread(30), 0.025)
     draws = fit.spread(11)
     # Gauss-Hermite rules of 43 × 43 nodes, placed anew for each draw.
@@ -63,15 +65,13 @@ def test_a_well_measured_value_and_a_users_prior_have_no_limit():
 
 
 def test_the_tapered_prior_is_as_flat_as_the_normal_one_until_near_its_limit():
-    spec, data = spec_and_data(cohorts.draw(FEW_VISITS))
-    graph = Graph(spec, data, likelihood=False)
-    ((_, name, index, centre, step),) = graph.parameters.limits
-    at = ([0, *graph.ends][[v.name for v in graph.priors].index(name)]) + index
-    shares = np.array([0, 0.25, 0.5, 0.75, 0.99])
-    points = np.tile(graph.start, (len(shares), 1))
-    points[:, at] = (np.arctanh(shares) - centre) / step
-    stars = np.array([graph.named(x)["a_association_star"][1] for x in points])
-    found = np.array([graph.log_prior(x) for x in points]) - np.log(1 - shares**2)
+    model = pj.build_model(*spec_and_data(cohorts.draw(FEW_VISITS)))
+    variate, shares = model["a_association_star_untapered"], np.array([0, 0.25, 0.5, 0.75, 0.99])
+    points = np.outer(np.arctanh(shares) * limits(model)[-1], [0, 1])
+    stars = np.array(
+        [model["a_association_star"].eval({variate: x}, mode=PYTHON)[1] for x in points]
+    )
+    found = pm.logp(variate, points).eval(mode=PYTHON)[:, 1] - np.log(1 - shares**2)
     ratio = np.exp(found - found[0]) / np.exp(-((stars / 2.5) ** 2) / 2)
     np.testing.assert_allclose(stars / stars[-1], shares / shares[-1], atol=1e-9)
     assert (ratio[:3] > 0.95).all() and ratio[3] > 0.7 and ratio[4] < 0.01

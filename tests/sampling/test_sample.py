@@ -4,23 +4,17 @@ from types import SimpleNamespace
 
 import numpy as np
 import pymc as pm
-import pytensor
-import pytensor.tensor as pt
 import pytest
 import xarray as xr
-from pytensor.compile import SharedVariable
-from pytensor.graph import clone_replace
-from pytensor.graph.traversal import graph_inputs
 from scipy import stats
 
 import pmjoint as pj
 from pmjoint.integration import planning
 from pmjoint.kernel.translate import BARE
-from pmjoint.model.graph import without_kernels
-from pmjoint.model.pool import PYTHON
 from pmjoint.sampling import memory
 from pmjoint.sampling.density import compile_density
 from pmjoint.sampling.space import Space
+from pmjoint.sampling.target import Target
 from tests.cases import FITS, SHARED, pbc_data, pbc_spec
 
 QUIET = {"random_seed": 1, "progressbar": False, "log_likelihood": False}
@@ -70,10 +64,11 @@ def test_nodes_that_are_too_coarse_are_noticed_and_replaced(monkeypatch):
     def coarse(*arguments):
         return planning.make_plan(*arguments).at(BARE)
 
-    monkeypatch.setattr("pmjoint.model.builders.make_plan", coarse)
+    monkeypatch.setattr("pmjoint.model.likelihood.make_plan", coarse)
     model = pj.build_model(*one_visit_strong_association(), "integrated")
     attrs = pj.sample(model, **QUIET).posterior.attrs
-    assert attrs["runs"] > 1 and attrs["quadrature_bias"] <= planning.MAX_BIAS
+    assert attrs["runs"] > 1 or attrs["reweighted"]
+    assert attrs["quadrature_bias"] <= planning.MAX_BIAS
 
 
 def test_a_seed_fixes_the_draws_whatever_the_cores(fits):
@@ -88,7 +83,7 @@ def test_other_data_and_prior_values_reuse_the_compiled_density(pbc):
         pj.SharedEffects("log_bili", priors={"star": pj.Prior("Normal", sigma=0.1)}),
     )
     first, second = (
-        compile_density(pj.build_model(s, d, "integrated"))
+        compile_density(Target(pj.build_model(s, d, "integrated")))
         for s, d in [(SHARED, pbc), (other, pbc.subset(np.arange(200)))]
     )
     assert first.function is second.function
@@ -127,26 +122,7 @@ def test_a_run_too_large_for_memory_is_refused_at_once(pbc, monkeypatch):
         pj.sample(pj.build_model(SHARED, pbc), 10**7)
 
 
-def test_pymcs_own_sampler_works_and_the_groups_can_be_added():
-    data = pbc_data(one_event=True)
-    fit = pm.sample(500, model=pj.build_model(RATE, data).copy(), random_seed=1, quiet=True)
-    assert float(fit.posterior["event_baseline"].mean()) == pytest.approx(
-        169 / data.exit.sum(), rel=0.02
-    )
-    assert pj.dic(pj.add_log_likelihood(fit))["p_d"] == pytest.approx(1, abs=0.25)
-
-
-def test_pymcs_predictive_sampling_points_to_simulate(fits):
-    model = pj.build_model(*FITS["masked"]())
-    with pytest.raises(pj.FitError, match=r"pmjoint\.simulate"):
-        pm.sample_prior_predictive(2, model, compile_kwargs={"mode": "FAST_COMPILE"})
-    with pytest.raises(pj.FitError, match=r"pmjoint\.simulate"):
-        pm.sample_posterior_predictive(
-            fits("masked"), model, compile_kwargs={"mode": "FAST_COMPILE"}, progressbar=False
-        )
-
-
-def test_a_users_own_term_is_fitted_scored_and_refused_in_prediction():
+def test_a_users_own_term_is_fitted_scored_and_predicted_from():
     data = pbc_data(one_event=True)
     age = data.subjects["age"].to_numpy() - data.subjects["age"].mean()
     with pm.Model() as model:
@@ -165,35 +141,8 @@ def test_a_users_own_term_is_fitted_scored_and_refused_in_prediction():
         10 * pj.summary(usual).at["event_coef[age]", "mean"], abs=0.01
     )
     assert pj.dic(own)["dic"] == pytest.approx(pj.dic(usual)["dic"], abs=0.5)
-    with pytest.raises(pj.FitError, match="event_added"):
-        pj.predict_survival(own, landmark=0, times=1)
-
-
-def test_a_model_whose_named_parameters_were_cut_loose_is_refused(pbc):
-    model = pm.do(pj.build_model(SHARED, pbc), {"death_coef": np.zeros(2)})
-    with pytest.raises(pj.FitError, match=r"pm\.do"):
-        pj.sample(model, **QUIET)
-
-
-@pytest.mark.parametrize("name", ["masked", "masked_null", "value_competing"])
-def test_the_graph_for_other_backends_equals_the_kernel(name):
-    model = pj.build_model(*FITS[name](), "sampled")
-    logp, rng = model.logp(), np.random.default_rng(1)
-    point = [
-        rng.normal(size=(312, 2)) if rv.name == "effects_raw" else rv.tag.start[0] + 0.1
-        for rv in model.free_RVs
-    ]
-    constants = {
-        v: pt.constant(v.get_value()) for v in graph_inputs([logp]) if isinstance(v, SharedVariable)
-    }
-    results = []
-    for graph in logp, without_kernels(clone_replace(logp, constants, rebuild_strict=False)):
-        outputs = [graph, *pt.grad(graph, model.value_vars)]
-        results.append(
-            pytensor.function(model.value_vars, outputs, mode=PYTHON, accept_inplace=True)(*point)
-        )
-    for ours, theirs in zip(*results, strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-7, atol=1e-7)
+    risks = [pj.predict_survival(fit, landmark=0, times=5, average=True) for fit in (own, usual)]
+    np.testing.assert_allclose(*risks, atol=0.01)
 
 
 @pytest.mark.parametrize(

@@ -11,15 +11,15 @@ from numba.core import cgutils
 from pytensor.gradient import disconnected_type, grad_not_implemented
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
-from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
+from pmjoint.internals import numba_njit, register_funcify_and_cache_key
 from pmjoint.kernel import evaluation
 from pmjoint.kernel.lanes import SOURCE_HASH
 from pmjoint.kernel.likelihood import gradient
 from pmjoint.kernel.program import Program
 
 # Part of the key of every cached graph that holds these operations: raise it when they change.
-_VERSION = f"pmjoint_1_{SOURCE_HASH}"
+_VERSION = f"pmjoint_2_{SOURCE_HASH}"
 
 
 class JointLikelihood(Op):

@@ -7,11 +7,11 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
-from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
-from pmjoint.model.ops import lower_inverse, product
+from pmjoint.internals import numba_njit, register_funcify_and_cache_key
+from pmjoint.sampling.ops import lower_inverse, product
 
-_VERSION = "pmjoint_factor_1"  # part of the key of cached graphs: raise it when this file changes
+_VERSION = "pmjoint_factor_2"  # part of the key of cached graphs: raise it when this file changes
 
 
 class LowerFactor(Op):

@@ -1,0 +1,81 @@
+"""Small tools for PyTensor graphs."""
+
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.compile.ops import TypeCastingOp
+from pytensor.graph import Apply, rewrite_graph, vectorize_graph
+from pytensor.graph.rewriting.basic import dfs_rewriter
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.rewriting.subtensor import local_blockwise_inc_subtensor
+
+type Tensor = pt.TensorVariable
+
+PYTHON = pytensor.compile.Mode(linker="py", optimizer=None)
+"""For graphs that run once, where compiling would take longer than running."""
+COMPILING = threading.RLock()
+"""PyTensor's and PyMC's global state is not made for threads."""
+_UNLOOP = dfs_rewriter(local_blockwise_inc_subtensor)  # spares a Python loop over the draws
+
+
+class Read(TypeCastingOp):
+    """Does nothing, but marks where the likelihood reads a variable.
+
+    ``pm.do`` may put anything there, under any name, and the sampler must find it.
+    """
+
+    __props__ = ("variable",)
+
+    def __init__(self, variable: str) -> None:
+        self.variable = variable
+
+    def make_node(self, tensor: Tensor) -> Apply:
+        return Apply(self, [tensor], [tensor.type()])
+
+    def infer_shape(self, node: Apply, shapes: list) -> list:
+        return shapes
+
+    def pullback(self, inputs: list, outputs: list, cotangents: list) -> list:
+        return cotangents
+
+
+def reads_of(outputs: Iterable[Tensor]) -> dict[str, Tensor]:
+    """What stands behind each ``Read`` in those graphs."""
+    nodes = (variable.owner for variable in ancestors(outputs) if variable.owner)
+    return {node.op.variable: node.inputs[0] for node in nodes if isinstance(node.op, Read)}
+
+
+@contextmanager
+def double_precision() -> Iterator[None]:
+    """The kernel works in float64, whatever PyTensor is set to for the user's other models."""
+    with pytensor.config.change_flags(floatX="float64"):
+        yield
+
+
+def evaluate_batched(variables: list[Tensor], inputs: dict[Tensor, np.ndarray]) -> list[np.ndarray]:
+    """Any graph for each row of its inputs. It runs in NumPy: compiling would take longer."""
+    with COMPILING:
+        batched = {v: pt.tensor(shape=(None, *v.type.shape), dtype=v.dtype) for v in inputs}
+        outputs = rewrite_graph(
+            vectorize_graph(variables, batched), include=(), custom_rewrite=_UNLOOP, clone=True
+        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "More than one multi-output")
+            function = pytensor.function(
+                list(batched.values()),
+                outputs,
+                mode=PYTHON,
+                on_unused_input="ignore",
+                accept_inplace=True,
+            )
+    count = len(next(iter(inputs.values())))
+    results = function(*(values.astype(v.dtype, copy=False) for v, values in inputs.items()))
+    return [
+        np.broadcast_to(result, (count, *result.shape[result.ndim - variable.ndim :]))
+        for variable, result in zip(variables, results, strict=True)
+    ]
