@@ -169,11 +169,11 @@ class Target:
         return vector_part(self.design, name, variable)
 
     def _changed(self, read: dict[str, Tensor]) -> list[str]:
-        """The parameters that the model does not compute as the pool does, at random points."""
+        """The parameters that read something of the user's, or differ from the pool's at a point."""
         rng, names = np.random.default_rng(0), defining_names(self.design)
         model, ours = self._plain.model, [own.value for own in self.pool.coordinates]
-        foreign = {*model.data_vars, *model.value_vars}
-        alike = [name for name in names if foreign.isdisjoint(ancestors([read[name]]))]
+        foreign = {*model.data_vars, *self._plain.own}
+        alike = [name for name in names if foreign.isdisjoint(ancestors([self._plain.read[name]]))]
         parts = [self._part(name, read[name]) for name in alike]
         function = pytensor.function(ours, [self.vector, *parts], PYTHON, on_unused_input="ignore")
         starts = [

@@ -95,6 +95,15 @@ def test_a_parameter_can_be_tied_to_another_or_to_itself(rich):
     np.testing.assert_allclose(seen["a_baseline"], start["a_baseline"] / 2)
 
 
+def test_a_change_that_does_nothing_at_the_start_is_still_followed(rich):
+    model, start = rich
+    cap = 2 * start["y_sigma"]
+    with pytest.warns(UserWarning, match="do_y_sigma"):
+        target = Target(pm.do(model, {"y_sigma": pm.math.minimum(model["y_sigma"], cap)}))
+    far = unpacked(target, starting_point(target, None)[None] + 3)
+    assert target.variables(far)["y_sigma"] == pytest.approx(cap)
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [

@@ -89,6 +89,20 @@ def test_other_data_and_prior_values_reuse_the_compiled_density(pbc):
     assert first.function is second.function
 
 
+@pytest.mark.parametrize(
+    "other",
+    [
+        SHARED.with_marker("log_bili", trajectory=pj.Spline(3, random=2)),
+        pbc_spec(pj.Weibull(), pj.Value("log_bili")),
+        pbc_spec(pj.SplineHazard(), pj.Slope("log_bili")),
+    ],
+    ids=["trajectory", "weibull", "spline"],
+)
+def test_swapping_a_part_compiles_nothing(pbc, other):
+    first, second = (compile_density(Target(pj.build_model(s, pbc))) for s in (SHARED, other))
+    assert first.function is second.function
+
+
 def test_a_short_run_is_warned_of_in_plain_words(pbc):
     with pytest.warns(
         pj.ConvergenceWarning, match=r"worth as few as \d+ independent ones.*Raise draws="
