@@ -53,12 +53,8 @@ def describe_spec(spec: Any, priors: bool = True) -> Description:
         defaults = {
             "coef": "Normal(0, 2.5 sd(y) / sd(term)); mean level Normal(mean(y), 2.5 sd(y))",
         }
+        defaults |= {name: extra.rule for name, extra in marker.family.extras(1.0).items()}
         others = {
-            "sigma": "HalfNormal(2.5 sd(y))",
-            "nu": "Gamma(2, 0.1)",
-            "shape": "InverseGamma(0.5, 0.08 / var(y))",
-            "precision": "InverseGamma(0.5, 0.32 / var(y))",
-            "gaps": "HalfNormal(2.5 sd(y))",
             "smoothing": "HalfNormal(2.5 sd(y) / sd(term))",
             "population_smoothing": "Gamma(2, 0.8 sd(term) / sd(y))",
         }

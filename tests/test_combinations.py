@@ -30,7 +30,7 @@ FEATURES = [
     "entry", "from_entry", "strata", "periods", "changing", "second_marker", "common", "masking",
 ]  # fmt: skip
 # Set this to look through many more.
-COUNT = int(os.environ.get("PMJOINT_COMBINATIONS", "12"))
+COUNT = int(os.environ.get("PMJOINT_COMBINATIONS", len(MEASUREMENTS)))
 
 
 def draw_data(family, extras, features, rng):

@@ -24,9 +24,11 @@ Tensors = dict[str, Tensor]
 
 
 class Extra(NamedTuple):
-    """A positive parameter of a family: its default prior, a first guess, and any terms."""
+    """A positive parameter of a family: its default prior, and the ``rule`` for that in words; a first
+    guess; and any terms."""
 
     prior: Prior
+    rule: str
     start: float
     labels: list[str] | None = None
 
@@ -37,9 +39,10 @@ def _stats() -> Any:
     return stats
 
 
-def _inverse_variance(spread: float) -> Prior:
+def _shape(spread: float, start: float) -> Extra:
     """For a shape whose inverse is about a variance on the log scale: Normal's prior on sigma."""
-    return Prior("InverseGamma", alpha=0.5, beta=0.08 / spread**2)
+    prior = Prior("InverseGamma", alpha=0.5, beta=0.08 / spread**2)
+    return Extra(prior, "InverseGamma(0.5, 0.08 / var(y))", start)
 
 
 class Family(Component):
@@ -130,7 +133,7 @@ class Normal(Family):
         return float(working.std()) / seen**0.75
 
     def extras(self, spread: float) -> dict[str, Extra]:
-        return {"sigma": Extra(half_normal(2.5 * spread), spread / 2)}
+        return {"sigma": Extra(half_normal(2.5 * spread), "HalfNormal(2.5 sd(y))", spread / 2)}
 
     def variable(self, eta: Tensor, extras: Tensors, trials: np.ndarray) -> Tensor:
         errors = pm.Normal.dist(eta, extras["sigma"])
@@ -164,7 +167,9 @@ class StudentT(Family):
         return winsorised(values)
 
     def extras(self, spread: float) -> dict[str, Extra]:
-        return Normal().extras(spread) | {"nu": Extra(Prior("Gamma", alpha=2, beta=0.1), 8.0)}
+        return Normal().extras(spread) | {
+            "nu": Extra(Prior("Gamma", alpha=2, beta=0.1), "Gamma(2, 0.1)", 8.0)
+        }
 
     def variable(self, eta: Tensor, extras: Tensors, trials: np.ndarray) -> Tensor:
         return pm.StudentT.dist(extras["nu"], mu=eta, sigma=extras["sigma"])
@@ -233,7 +238,7 @@ class NegativeBinomial(_Counts):
     prior_names = ("shape",)
 
     def extras(self, spread: float) -> dict[str, Extra]:
-        return {"shape": Extra(_inverse_variance(spread), 3.0)}
+        return {"shape": _shape(spread, 3.0)}
 
     def variable(self, eta: Tensor, extras: Tensors, trials: np.ndarray) -> Tensor:
         mean = pt.exp(pt.minimum(eta, _LARGEST_LOG_COUNT))
@@ -258,7 +263,7 @@ class Gamma(Family):
         return np.log(values)
 
     def extras(self, spread: float) -> dict[str, Extra]:
-        return {"shape": Extra(_inverse_variance(spread), 3 / spread**2)}
+        return {"shape": _shape(spread, 3 / spread**2)}
 
     def variable(self, eta: Tensor, extras: Tensors, trials: np.ndarray) -> Tensor:
         return pm.Gamma.dist(extras["shape"], extras["shape"] * pt.exp(-eta))
@@ -284,11 +289,8 @@ class Beta(Family):
         return special.logit(values)
 
     def extras(self, spread: float) -> dict[str, Extra]:
-        return {
-            "precision": Extra(
-                Prior("InverseGamma", alpha=0.5, beta=0.32 / spread**2), 2 + 12 / spread**2
-            )
-        }
+        prior = Prior("InverseGamma", alpha=0.5, beta=0.32 / spread**2)
+        return {"precision": Extra(prior, "InverseGamma(0.5, 0.32 / var(y))", 2 + 12 / spread**2)}
 
     def variable(self, eta: Tensor, extras: Tensors, trials: np.ndarray) -> Tensor:
         return pm.Beta.dist(*(extras["precision"] * pt.sigmoid(sign * eta) for sign in (1, -1)))
@@ -361,7 +363,14 @@ class Ordinal(_Counts):
         return 2 * (values - 1.5)
 
     def extras(self, spread: float) -> dict[str, Extra]:
-        return {"gaps": Extra(half_normal(2.5 * spread), 2.0, list(self.levels or ())[1:-1])}
+        return {
+            "gaps": Extra(
+                half_normal(2.5 * spread),
+                "HalfNormal(2.5 sd(y))",
+                2.0,
+                list(self.levels or ())[1:-1],
+            )
+        }
 
     def variable(self, eta: Tensor, extras: Tensors, trials: np.ndarray) -> Tensor:
         cutpoints = pt.concatenate([np.zeros(1), extras["gaps"].cumsum()])

@@ -9,7 +9,7 @@ import xarray as xr
 
 from pmjoint.arguments import choose, require_count
 from pmjoint.components.base import REGISTRY
-from pmjoint.description import Description
+from pmjoint.description import Description, describe_spec
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.markers import MarkerDesign
 from pmjoint.design.model import Design
@@ -19,6 +19,7 @@ from pmjoint.design.variables import defining_names, parameter_vector
 from pmjoint.errors import FitError
 from pmjoint.kernel.likelihood import NONE
 from pmjoint.model.built import Inventory
+from pmjoint.spec import JointSpec
 
 
 @lru_cache(maxsize=16)
@@ -158,8 +159,13 @@ class Fit:
         }
 
 
-def describe(fit: pm.Model | xr.DataTree) -> Description:
-    """The equations of a model or fit, and every prior with the numbers that the data gave it."""
+def describe(fit: JointSpec | pm.Model | xr.DataTree) -> Description:
+    """The equations of a model or fit, and every prior with the numbers that the data gave it.
+
+    A spec has no data yet, so it gives the rules for those numbers.
+    """
+    if isinstance(fit, JointSpec):
+        return describe_spec(fit)
     if isinstance(fit, pm.Model) and RECORD in fit.named_vars:
         return Inventory(fit).describe()
     return Description(Fit(fit).record["description"])

@@ -1,5 +1,7 @@
 """Each family against scipy, with the one random effect integrated on a dense grid."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -202,3 +204,12 @@ def test_text_levels_need_their_order():
     )
     with pytest.raises(pj.SpecError, match=r"Ordinal\(levels="):
         pj.build_model(spec_of(pj.Ordinal()), drawn.data)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_spec_states_the_rule_for_each_of_a_familys_priors(name):
+    family = FAMILIES[name][0]
+    for extra in family.extras(1.0).values():
+        assert f"~ {extra.rule}" in repr(pj.describe(spec_of(family)))
+        numbers = re.findall(r"\d+\.?\d*", extra.rule)  # at sd(y) = 1 they are the prior's own
+        assert list(map(float, numbers)) == list(extra.prior.parameters.values())
