@@ -173,12 +173,16 @@ def _studies(
     fit: Fit, cohort: Cohort, given: GivenTerms, draws: int, rng: np.random.Generator
 ) -> Iterator[_Study]:
     """New effects, not the fitted ones: those have seen the outcomes, and would hide a poor fit."""
+    is_prior = "is_prior" in fit.posterior.attrs
     terms = subject_terms(fit, fit.cohort, given, has_outcomes=True)
     for position in np.linspace(0, fit.n_draws - 1, draws).astype(int):
         chain, draw = divmod(position, fit.shape[1])
         parameters, offsets = fit.parameters[chain, draw], terms.at(chain, draw)
         censoring = censoring_like(cohort, rng)
-        outcomes = draw_outcomes(fit.design, cohort, parameters, censoring, rng, offsets)
+        with np.errstate(all="ignore" if is_prior else None):
+            outcomes = draw_outcomes(
+                fit.design, cohort, parameters, censoring, rng, offsets, is_prior
+            )
         yield _Study(parameters, offsets, outcomes)
 
 

@@ -31,5 +31,5 @@ def fit_or_prior(source: xr.DataTree | pm.Model, draws: int, rng: np.random.Gene
         values["effect_chol"] = values["effect_chol"][
             :, *free_entries(inventory.design, "effect_chol")
         ]
-    posterior = labelled_posterior(inventory, values, (1, draws))
+    posterior = labelled_posterior(inventory, values, (1, draws)).assign_attrs(is_prior=1)
     return Fit(with_data(xr.DataTree.from_dict({"posterior": posterior}), inventory))

@@ -36,10 +36,11 @@ def draw_outcomes(
     censoring: np.ndarray,
     rng: np.random.Generator,
     offsets: np.ndarray | None = None,
+    may_be_absurd: bool = False,
 ) -> Outcomes:
     """Effects given that each subject is event-free at entry, and then their events from entry on."""
     grids = drawing_grids(design, censoring.max())
-    effects = effects_at_entry(design, cohort, parameters, grids, rng, offsets)
+    effects = effects_at_entry(design, cohort, parameters, grids, rng, offsets, may_be_absurd)
     return draw_events(design, cohort, parameters, effects, censoring, rng, offsets)
 
 

@@ -72,9 +72,12 @@ def effects_at_entry(
     grids: list[Grid],
     rng: np.random.Generator,
     offsets: np.ndarray | None = None,
+    may_be_absurd: bool = False,
 ) -> np.ndarray:
     """(subject, effect). ``grids`` has each hazard's, reaching at least to the last entry.
 
+    Parameters from a weak prior ``may_be_absurd``. A subject who then has next to no chance of
+    entering gets their most likely effects, where otherwise that is an error.
     ``offsets`` are the values of any terms that the user added: (subject, marker or cause).
     """
     factor = cholesky_factor(design, parameters)
@@ -93,7 +96,11 @@ def effects_at_entry(
         added = None if offsets is None else offsets[rows]
         terms = _all_terms(design, cohort.take(rows), parameters, selecting, added)
         with np.errstate(over="ignore", invalid="ignore"):
-            effects[rows] = _draw(terms, _modes(terms), rng) @ factor.T
+            modes = _modes(terms)
+            drawn = _draw(terms, modes, rng)
+        if may_be_absurd:
+            drawn = np.where(np.isnan(drawn), np.nan_to_num(modes, posinf=0, neginf=0), drawn)
+        effects[rows] = drawn @ factor.T
         if (failed := np.isnan(effects[rows]).any(axis=1)).any():
             raise SpecError(
                 f"Under these parameters the hazard of id {some(cohort.ids[rows[failed]])} before "

@@ -14,7 +14,7 @@ from pmjoint.design.record import RECORD
 from pmjoint.design.reporting import reported_terms
 from pmjoint.errors import FitError
 from pmjoint.integration.planning import method_of
-from pmjoint.model.graphs import Tensor, reads_of
+from pmjoint.model.graphs import Tensor, reads_of, sources_of
 from pmjoint.model.likelihood import EFFECTS, SURVIVAL, Planned, marker_variables
 from pmjoint.model.parameters import Parameters
 from pmjoint.model.quantities import NO_LIMIT
@@ -94,6 +94,20 @@ class Inventory:
         observed = [v for v in self.model.observed_RVs if v.name in self.likelihood_names]
         return any(v.name == EFFECTS for v in ancestors(self.own, blockers=observed))
 
+    @cached_property
+    def changed(self) -> list[str]:
+        """The parameters that the likelihood does not take as pmjoint's priors alone define them."""
+        parameters = self.built.parameters
+        ours = {variate.name for variate in self.variates} | {*reported_terms(self.design)}
+        ours |= {*parameters.requests.scales}
+        # An intervention that reads its own target leaves that in place, and adds "do_{target}".
+        ours -= {*parameters.given, *(v.name.removeprefix("do_") for v in self.own)}
+        return [
+            name
+            for name, original in parameters.read.items()
+            if not sources_of(original) == sources_of(self.read[name]) <= ours - {*self.fixed}
+        ]
+
     def check(self) -> None:
         """Refuse changes after which the fit would not describe what was fitted."""
         model = self.model
@@ -105,6 +119,12 @@ class Inventory:
                 )
         if self.design.markers and model[EFFECTS] not in model.free_RVs:
             raise FitError("The effects were replaced, so pmjoint cannot sample. Use pm.sample.")
+        common = self.built.parameters.requests.with_common
+        if tied := [name for name in self.fixed if name.removesuffix("_star") in common]:
+            raise FitError(
+                f"{tied[0]!r} has a term that is common to the causes, so it cannot be held alone. "
+                "Drop common= from the spec, and hold it in each cause."
+            )
         likelihood = set(ancestors(self.likelihood))
         if idle := [name for name in self.fixed if model[name] not in likelihood]:
             raise FitError(

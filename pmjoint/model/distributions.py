@@ -3,6 +3,8 @@
 Both read the likelihood's vector, in which the parts that no hazard needs are zero.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -32,22 +34,33 @@ def random_variable(op: CustomDistRV, *inputs: Tensor | np.ndarray) -> Tensor:
     return op(*inputs, rng=pt.random.shared_rng(seed=None), return_next_rng=True)[1]
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Outcomes:
+    """The subjects whose outcomes are modelled, and the orders of the hazards' time grids."""
+
+    design: Design
+    cohort: Cohort
+    orders: tuple[int, ...]
+
+
 class Survival(CustomDistRV):
     """(vector, effects, offsets, outcomes) to a row like ``outcomes_of``'s for each subject."""
 
     name, dtype, signature = "survival", "float64", "(p),(q),(k),(m)->(m)"
     _print_name = ("Survival", "\\operatorname{Survival}")
-    __props__ = (*CustomDistRV.__props__, "_key")  # each has its own data, so equals no other
+    __props__ = (*CustomDistRV.__props__, "outcomes")
 
-    def __init__(self, design: Design, cohort: Cohort, orders: tuple[int, ...]) -> None:
-        super().__init__()
-        self.design, self.cohort, self.orders, self._key = design, cohort, orders, object()
+    def __init__(self, outcomes: Outcomes, **options: object) -> None:
+        super().__init__(**options)
+        self.outcomes = outcomes
 
     def rng_fn(self, rng: np.random.Generator, *inputs: np.ndarray) -> np.ndarray:
-        vector, effects, offsets = _one_cohort(self.cohort, *inputs[:3])
-        censoring = censoring_like(self.cohort, rng)
-        drawn = draw_events(self.design, self.cohort, vector, effects, censoring, rng, offsets)
-        causes = np.arange(len(self.design.hazards))
+        design, cohort = self.outcomes.design, self.outcomes.cohort
+        vector, effects, offsets = _one_cohort(cohort, *inputs[:3])
+        drawn = draw_events(
+            design, cohort, vector, effects, censoring_like(cohort, rng), rng, offsets
+        )
+        causes = np.arange(len(design.hazards))
         return np.column_stack([drawn.exit, drawn.cause[:, None] == causes])
 
 
@@ -56,11 +69,11 @@ class EntrantEffects(CustomDistRV):
 
     name, dtype, signature = "entrant_effects", "float64", "(p),(q,q),(k)->(q)"
     _print_name = ("MvNormalGivenEntry", "\\operatorname{MvNormalGivenEntry}")
-    __props__ = (*CustomDistRV.__props__, "_key")  # each has its own data, so equals no other
+    __props__ = (*CustomDistRV.__props__, "selection")
 
-    def __init__(self, selection: Selection) -> None:
-        super().__init__()
-        self.selection, self._key = selection, object()
+    def __init__(self, selection: Selection, **options: object) -> None:
+        super().__init__(**options)
+        self.selection = selection
 
     def rng_fn(self, rng: np.random.Generator, *inputs: np.ndarray) -> np.ndarray:
         design, cohort = self.selection.design, self.selection.cohort
@@ -68,7 +81,7 @@ class EntrantEffects(CustomDistRV):
         vector = vector.copy()
         vector[design.slices["precision"]] = np.tril(np.linalg.inv(factor[0])).ravel()
         grids = drawing_grids(design, cohort.exit.max())
-        return effects_at_entry(design, cohort, vector, grids, rng, offsets)
+        return effects_at_entry(design, cohort, vector, grids, rng, offsets, may_be_absurd=True)
 
 
 def _one_cohort(
@@ -85,7 +98,8 @@ def _one_cohort(
 def _survival_logp(op: Survival, values: list[Tensor], *inputs: Tensor, **kwargs: object) -> Tensor:
     """The time nodes were placed for the recorded outcomes, so no others will do."""
     _, _, vector, effects, offsets, recorded = inputs
-    logp = outcome_log_likelihood(op.design, op.cohort, op.orders, vector[0], effects, offsets)
+    design, cohort, orders = op.outcomes.design, op.outcomes.cohort, op.outcomes.orders
+    logp = outcome_log_likelihood(design, cohort, orders, vector[0], effects, offsets)
     return _unchanged(logp, pt.all(pt.eq(values[0], recorded)))
 
 

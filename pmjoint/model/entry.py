@@ -24,7 +24,7 @@ def selecting_causes(design: Design, cohort: Cohort) -> list[int]:
     return [cause for cause, hazard in enumerate(design.hazards) if len(hazard.columns)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Selection:
     """An entrant's effects b have the density N(b) × S(entry | b) / S(entry).
 

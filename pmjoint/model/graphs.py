@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pymc.logprob.abstract import MeasurableOp
 from pytensor.compile.ops import TypeCastingOp
 from pytensor.graph import Apply, rewrite_graph, vectorize_graph
 from pytensor.graph.rewriting.basic import dfs_rewriter
@@ -23,11 +24,8 @@ COMPILING = threading.RLock()
 _UNLOOP = dfs_rewriter(local_blockwise_inc_subtensor)  # spares a Python loop over the draws
 
 
-class Read(TypeCastingOp):
-    """Does nothing, but marks where the likelihood reads a variable.
-
-    ``pm.do`` may put anything there, under any name, and the sampler must find it.
-    """
+class _Mark(TypeCastingOp):
+    """Does nothing, but survives ``copy`` and ``pm.do``, and so shows what those have changed."""
 
     __props__ = ("variable",)
 
@@ -42,6 +40,27 @@ class Read(TypeCastingOp):
 
     def pullback(self, inputs: list, outputs: list, cotangents: list) -> list:
         return cotangents
+
+
+class Read(_Mark):
+    """Where the likelihood takes a variable. ``pm.do`` may put anything there, under any name."""
+
+
+class Made(_Mark):
+    """On a deterministic, as pmjoint defined it."""
+
+
+def sources_of(output: Tensor) -> set[str]:
+    """The names of the random variables, data and ``Made`` deterministics that it depends on."""
+    sources = set()
+    for variable in ancestors([output]):
+        op = variable.owner and variable.owner.op
+        is_data = op is None and isinstance(variable, pt.TensorVariable)
+        if isinstance(op, Made):
+            sources.add(op.variable)
+        elif variable.name and (isinstance(op, MeasurableOp) or is_data):
+            sources.add(variable.name)
+    return sources
 
 
 def reads_of(outputs: Iterable[Tensor]) -> dict[str, Tensor]:

@@ -13,13 +13,20 @@ from pmjoint.components.associations import Association
 from pmjoint.design.model import Design
 from pmjoint.design.reporting import reported_terms
 from pmjoint.design.variables import vector_part
+from pmjoint.errors import SpecError
 from pmjoint.integration.modes import Whitening, whitening
 from pmjoint.integration.planning import Method, make_plan
 from pmjoint.integration.tails import adapted_plan
 from pmjoint.kernel.likelihood import NONE, Likelihood
 from pmjoint.kernel.translate import SAMPLED, Plan
 from pmjoint.kernel.units import likelihood_units, whole
-from pmjoint.model.distributions import EntrantEffects, Survival, outcomes_of, random_variable
+from pmjoint.model.distributions import (
+    EntrantEffects,
+    Outcomes,
+    Survival,
+    outcomes_of,
+    random_variable,
+)
 from pmjoint.model.entry import Selection, selecting_causes
 from pmjoint.model.graphs import Read, Tensor
 from pmjoint.model.parameters import Parameters
@@ -75,6 +82,12 @@ def add_terms(
     added = {}
     for index, term in terms.items():
         name = f"{design.slugs[index]}_added"
+        is_misordered = hasattr(term, "keys") and list(term.keys()) != setup.ids.tolist()
+        if is_misordered or pt.as_tensor_variable(term).ndim != 1:
+            raise SpecError(
+                f"The term {name!r} needs one value for each subject, in the order of setup.ids. For "
+                "a Series by id, use series[setup.ids]."
+            )
         term = pt.specify_shape(pt.as_tensor_variable(term).astype(float), len(setup.ids))
         added[name] = pm.Deterministic(name, term, dims="subject")
     return added
@@ -91,7 +104,7 @@ def add_variables(
 ) -> None:
     """Add ``effects``, each marker and ``survival`` to the current model."""
     design, cohort, model = setup.design, setup.cohort, pm.modelcontext(None)
-    read = {name: Read(name)(variable) for name, variable in (parameters.read | terms).items()}
+    read = {name: Read(name)(variable) for name, variable in {**parameters.read, **terms}.items()}
     in_hazards = _read_by_hazards(design, read)
     vector, offsets = _vector(design, in_hazards), offsets_of(setup, in_hazards)
 
@@ -125,7 +138,9 @@ def add_variables(
     model.add_coord("outcome", ["(time)", *design.spec.causes])
     if not any(hazard.links for hazard in design.hazards):
         effects = pt.zeros((len(cohort), design.n_effects))
-    survival = random_variable(Survival(design, cohort, orders), vector, effects, offsets, outcomes)
+    survival = random_variable(
+        Survival(Outcomes(design, cohort, orders)), vector, effects, offsets, outcomes
+    )
     model.register_rv(survival, SURVIVAL, observed=outcomes, dims=("subject", "outcome"))
 
 

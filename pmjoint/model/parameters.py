@@ -1,15 +1,18 @@
 """``add_parameters``: the priors, and the population parameters under their names."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from numpy.typing import ArrayLike
-from pymc.pytensorf import rvs_in_graph
+from pytensor.graph.basic import Constant
+from pytensor.graph.traversal import graph_inputs
 
 from pmjoint.arguments import choose
+from pmjoint.components.base import FrozenMap
 from pmjoint.components.priors import REAL
 from pmjoint.design.hazards import HazardDesign
 from pmjoint.design.reporting import (
@@ -24,7 +27,7 @@ from pmjoint.design.reporting import (
 )
 from pmjoint.design.variables import reported, variable_labels
 from pmjoint.errors import SpecError
-from pmjoint.model.graphs import PYTHON, Tensor, double_precision
+from pmjoint.model.graphs import PYTHON, Made, Tensor, double_precision
 from pmjoint.model.quantities import JITTER, ZERO
 from pmjoint.model.requests import Requests, request_all
 from pmjoint.model.transforms import Scaled
@@ -36,7 +39,7 @@ class Parameters(NamedTuple):
     """What ``add_parameters`` returns. ``read`` has the variables that the likelihood reads, with Γ
     as a matrix. ``variates`` are the free variables that it added."""
 
-    read: dict[str, Tensor]
+    read: Mapping[str, Tensor]
     variates: list[Variate]
     requests: Requests
     given: tuple[str, ...]
@@ -68,7 +71,7 @@ def add_parameters(
         read[name] = writer.association(name, hazard, read["effect_chol"])
     writer.refuse_unused()
     added = [variate for variate in writer.variates if variate.name in writer.added]
-    return Parameters(read, added, writer.requests, tuple(writer.given))
+    return Parameters(FrozenMap(read), added, writer.requests, tuple(writer.given))
 
 
 class _Writer:
@@ -110,18 +113,18 @@ class _Writer:
         elif free:
             self._made[name] = self._draw(free[0])
         else:
-            self._made[name] = pm.Deterministic(name, default(), dims=dims)
+            self._made[name] = pm.Deterministic(name, Made(name)(default()), dims=dims)
         return self._made[name]
 
     def _adopt(self, name: str, dims: str | None) -> Tensor:
         tensor, terms = self._as_tensor(name), self.terms[name]
-        if self.model.named_vars.get(name) is tensor:
+        if self.model.named_vars.get(name) is self.given[name]:
             self.model.named_vars_to_dims[name] = (dims,) if dims else ()
             return tensor
         if name in self.model.named_vars:
             raise SpecError(f"The model has a variable {name!r} that is not the one given for it.")
         tensor = pt.broadcast_to(tensor, (len(terms),)) if terms and not tensor.ndim else tensor
-        if rvs_in_graph([tensor]):
+        if any(not isinstance(source, Constant) for source in graph_inputs([tensor])):
             return pm.Deterministic(name, tensor, dims=dims)
         return pm.Data(name, tensor.eval(mode=PYTHON), dims=dims)
 
@@ -132,13 +135,23 @@ class _Writer:
         tensor = pt.as_tensor_variable(value).astype(float)
         shape = tuple(tensor.shape.eval(mode="FAST_COMPILE").tolist())
         q = self.design.n_effects
-        if name in TRIANGLES and shape == (q, q) and self.design.correlated.all():
-            return tensor[free_entries(self.design, name)]
-        is_own = self.model.named_vars.get(name) is tensor
+        is_own = self.model.named_vars.get(name) is value
+        if name in TRIANGLES and shape == (q, q) and self.design.correlated.all() and not is_own:
+            entries = tensor[free_entries(self.design, name)]
+            self._refuse_other_matrix(name, tensor, entries)
+            return entries
         if shape != ((len(terms),) if terms else ()) and (shape or is_own):
             wanted = f"one value for each of {terms}" if terms else "one number"
             raise SpecError(f"{name!r} needs {wanted}, and the one given has the shape {shape}.")
         return tensor
+
+    def _refuse_other_matrix(self, name: str, matrix: Tensor, entries: Tensor) -> None:
+        """Only the lower triangle is read, so an upper factor or a covariance would pass unseen."""
+        with suppress(NotImplementedError):  # a flat prior has no draws
+            rebuilt = as_matrix(self.design, name, entries)
+            if not np.allclose(*pm.draw([matrix, rebuilt], random_seed=0, mode=PYTHON)):
+                kind = "lower triangular" if name == "effect_chol" else "a correlation matrix"
+                raise SpecError(f"The {name!r} that was given is not {kind}.")
 
     def _draw(self, variate: Variate) -> Tensor:
         rows = [self.requests.table.rows[handle] for handle in variate.handles]

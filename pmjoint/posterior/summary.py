@@ -44,7 +44,7 @@ def labelled_draws(fit: Fit, baseline_at: str = "reference") -> dict[str, np.nda
     for name in reported_names(fit):
         array = posterior[name].transpose("chain", "draw", ...)
         terms = [array[dim].to_numpy() for dim in array.dims[2:]]
-        draws |= labelled(design, name, array.to_numpy(), terms)
+        draws |= labelled(design, name, array.to_numpy().astype(float, copy=False), terms)
     return draws
 
 

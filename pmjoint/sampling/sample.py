@@ -63,7 +63,8 @@ def sample(
     require_kind("model", model, pm.Model, "build_model(spec, data)")
     if RECORD not in model.named_vars:
         raise FitError(
-            "This is not a joint model. Make one with build_model or the add_* builders."
+            "This is not a joint model. Make one with build_model or the add_* builders, "
+            "and do not pass prune_vars to pm.do."
         )
     for name, value, low in ("draws", draws, 4), ("tune", tune, 1), ("chains", chains, 1):
         require_count(name, low if value is None else value, low, 10**8)
@@ -93,6 +94,11 @@ def sample(
                 idata, [v.name for v in target.public.own_free], is_partial, has_searched=False
             )
         else:
+            if discrete := model.discrete_value_vars:
+                raise FitError(
+                    f"nutpie cannot sample the discrete variable {discrete[0].name!r}. Sum it out, "
+                    'or pass nuts_sampler="pymc".'
+                )
             nuts = {_NUTPIE_NAMES.get(name, name): value for name, value in nuts.items()}
             request = Request(
                 draws, tune, chains, cores, progressbar, nuts, log_likelihood, backend

@@ -18,10 +18,11 @@ from pytensor.graph import graph_replace
 from pytensor.graph.traversal import ancestors
 
 from pmjoint.design.reporting import reported_variables
-from pmjoint.design.variables import defining_names, vector_part
+from pmjoint.design.variables import vector_part
+from pmjoint.errors import FitError
 from pmjoint.kernel.likelihood import NONE
 from pmjoint.model.built import Inventory
-from pmjoint.model.graphs import PYTHON, Tensor, evaluate_batched
+from pmjoint.model.graphs import Tensor, evaluate_batched
 from pmjoint.model.likelihood import EFFECTS, offsets_of
 from pmjoint.model.variates import Variate
 from pmjoint.sampling.general import effects_from
@@ -61,6 +62,8 @@ class Target:
         self.logp = self.pool.logp
         if self.route == "general" or not self._is_as_built():
             self._add_graph()
+        if inventory.fixed:
+            self._refuse_impossible()
         if self.route == "kernel":
             self.logp += self._kernel()
 
@@ -76,9 +79,7 @@ class Target:
         }
 
     def _is_as_built(self) -> bool:
-        read, parameters = self.public.read, self.built.parameters
-        is_same = all(read.get(name) is variable for name, variable in parameters.read.items())
-        return is_same and not (self.public.own or parameters.given or self.built.added_terms)
+        return not (self.public.changed or self.public.own or self.built.added_terms)
 
     def _kernel(self) -> Tensor:
         likelihood, plan, _ = self.built.planned
@@ -96,7 +97,13 @@ class Target:
         names = [variate.name for variate in self.public.variates]
         names += [EFFECTS] if self.design.markers else []
         model = self.public.model
-        return Inventory(remove_value_transforms(model, [model[name] for name in names]))
+        initial = model.rvs_to_initial_values
+        # PyMC refuses to copy a model that has initial values.
+        model.rvs_to_initial_values = dict.fromkeys(initial)
+        try:
+            return Inventory(remove_value_transforms(model, [model[name] for name in names]))
+        finally:
+            model.rvs_to_initial_values = initial
 
     def _variate(self, variate: Variate, values: Tensor | np.ndarray) -> Tensor | np.ndarray:
         variates = self.pool.variates(variate.handles, values)
@@ -120,7 +127,7 @@ class Target:
         values = model.replace_rvs_by_values(list(inventory.read.values()))
         read = dict(zip(inventory.read, self._pooled(values), strict=True))
         self._terms = {name: read[name] for name in self.built.added_terms}
-        for name in self._changed(read):
+        for name in self.public.changed:
             self.vector = self.vector[self._positions(name)].set(self._part(name, read[name]))
 
         effects, densities = None, [v for v in inventory.own if v not in model.deterministics]
@@ -148,7 +155,7 @@ class Target:
         model, free = self._plain.model, self._plain.own_free
         if not free:
             return
-        starts = make_initial_point_fn(model=model, jitter_rvs=set())(0)
+        starts = make_initial_point_fn(model=self.public.model, jitter_rvs=set())(0)
         parents = set(ancestors([i for variable in free for i in variable.owner.inputs]))
         whitened: list[Coordinates] = []
         held: list[Coordinates] = []
@@ -168,26 +175,21 @@ class Target:
             return lower_inverse(variable).ravel()
         return vector_part(self.design, name, variable)
 
-    def _changed(self, read: dict[str, Tensor]) -> list[str]:
-        """The parameters that read something of the user's, or differ from the pool's at a point."""
-        rng, names = np.random.default_rng(0), defining_names(self.design)
-        model, ours = self._plain.model, [own.value for own in self.pool.coordinates]
-        foreign = {*model.data_vars, *self._plain.own}
-        alike = [name for name in names if foreign.isdisjoint(ancestors([self._plain.read[name]]))]
-        parts = [self._part(name, read[name]) for name in alike]
-        function = pytensor.function(ours, [self.vector, *parts], PYTHON, on_unused_input="ignore")
-        starts = [
-            own.start + rng.normal(0, own.scale, own.start.shape) for own in self.pool.coordinates
-        ]
-        with np.errstate(all="ignore"):
-            vector, *found = function(*starts)
-        # The model's Γ has been through its correlations, which costs digits if those are near ±1.
-        same = [
-            name
-            for name, part in zip(alike, found, strict=True)
-            if np.allclose(part, vector[self._positions(name)], 1e-5, 1e-12)
-        ]
-        return [name for name in names if name not in same]
+    def _refuse_impossible(self) -> None:
+        """Held values that are no rate, SD or correlation do not come back from the vector."""
+        start = {own.value.name: own.start[None] for own in self.coordinates}
+        held = {name: self.public.model[name].eval() for name in self.public.fixed}
+        try:
+            with np.errstate(all="ignore"):
+                found = reported_variables(self.design, self.parameters(start)[0])
+        except np.linalg.LinAlgError:
+            found = {name: np.array(np.nan) for name in held if name.startswith("effect_")}
+        for name, value in held.items():
+            if not np.allclose(found.get(name, value), value, 1e-5, 1e-12):
+                raise FitError(
+                    f"{name!r} cannot be held at {value}. Rates, shapes and SDs are above 0, and "
+                    "correlations make a valid matrix."
+                )
 
     def _evaluate(self, graphs: list[Tensor], point: Point) -> list[np.ndarray]:
         inputs = [*(own.value for own in self.coordinates), self.effects]

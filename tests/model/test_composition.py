@@ -1,5 +1,7 @@
 """Models that the user has added to or changed, and the route that each takes."""
 
+import warnings
+
 import numpy as np
 import pymc as pm
 import pytest
@@ -111,6 +113,8 @@ def test_a_change_that_does_nothing_at_the_start_is_still_followed(rich):
         (lambda: {"a_coef": pm.Normal("own", shape=3)}, r"one value for each of \['age', 'dose'\]"),
         (lambda: {"a_coef": {"age": 0, "dose": 1}}, "in the order of"),
         (lambda: {"effect_sd": np.ones(3), "effect_chol": np.eye(3)}, "'effect_sd'.*no effect"),
+        (lambda: {"effect_chol": np.triu(np.ones((3, 3)))}, "not lower triangular"),
+        (lambda: {"effect_corr": 2 * np.eye(3)}, "not a correlation matrix"),
     ],
 )
 def test_a_given_parameter_that_cannot_be_used_is_refused(given, message):
@@ -118,10 +122,58 @@ def test_a_given_parameter_that_cannot_be_used_is_refused(given, message):
         composed(RICH, study().data(), given)
 
 
+@pytest.mark.parametrize(
+    "held",
+    [{"y_sigma": -0.3}, {"effect_sd": [1, -1, 1]}, {"effect_sd": [1, 0, 1]}, {"effect_corr": 1.5}],
+)
+def test_an_impossible_held_value_is_named(held):
+    with pytest.raises(pj.FitError, match=f"'{next(iter(held))}' cannot be held at"):
+        Target(composed(RICH, study().data(), lambda: held))
+
+
+def test_an_intervention_on_pmjoints_own_variables_is_followed(rich):
+    model, _ = rich
+    floor = pm.math.maximum(2 * model["effect_corr_partial"] - 1, -0.99)
+    assert Inventory(pm.do(model, {"effect_corr": floor})).changed == [
+        "effect_chol",
+        "a_association",
+    ]
+    assert Inventory(model.copy()).changed == []
+
+
+def test_given_data_can_be_set_and_own_initial_values_are_used():
+    def given():
+        own = pm.Normal("own", initval=0.25)
+        return {"a_coef": pm.Data("mine", [0.01, 0.2]), "b_coef": own}
+
+    model = composed(RICH, study().data(), given)
+    pm.set_data({"mine": [0.02, 0.4]}, model=model)
+    start = at_start(Target(model))
+    np.testing.assert_allclose([*start["a_coef"], *start["b_coef"]], [0.02, 0.4, 0.25])
+
+
+def test_a_series_in_another_order_and_a_held_common_term_are_refused():
+    tables = study()
+    with pm.Model(), pytest.raises(pj.SpecError, match=r"series\[setup.ids\]"):
+        setup, age = pj.add_data(RICH, tables.data()), tables.subjects.set_index("id")["age"]
+        pj.add_likelihood(setup, pj.add_parameters(setup), hazard_terms={"a": age.sort_values()})
+    model = pj.build_model(RICH.replace(common=["dose"]), tables.data())
+    with pytest.raises(pj.FitError, match="common to the causes"):
+        Target(pm.do(model, {"b_coef": np.zeros(1)}))
+
+
+def test_priors_can_be_checked_under_delayed_entry():
+    model = pj.build_model(spec_of(baseline=pj.Weibull()), study(delayed=True).data())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", pj.DataWarning)  # few are at risk at first
+        assert pj.check_incidence(model, draws=40)["replicated"].notnull().any()
+
+
 def test_a_hierarchical_prior_pulls_the_causes_together(fits):
     def given():
         mean = pm.Normal("mean_coef", 0, 1, dims="death_coef_term")
         spread = pm.HalfNormal("spread", 0.002)
+        pm.Deterministic("is_harmful", mean[0] > 0)
         return {
             f"{cause}_coef": mean + spread * pm.Normal(f"{cause}_z", dims="death_coef_term")
             for cause in CAUSES

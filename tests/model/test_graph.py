@@ -62,6 +62,7 @@ def assert_one_density(spec, data):
     own = sum(term.sum() for term in terms_of(graph, x, b, names))
     is_exact = likelihood.units.count == n
     assert own == pytest.approx(kernel, abs=n * (1e-6 if is_exact else 3e-4))
+    assert graph.target.public.changed == []
     assert graph.prior_gap(x) == pytest.approx(0, abs=1e-5)
 
     general = Target(graph.model, "general")
