@@ -86,11 +86,20 @@ def _widened(block: Block) -> Block:
     return replace(block, free=free)
 
 
+class _UniformLKJ(pj.LKJ):
+    """On the standard effects. On raw powers of age, even uniform correlations would be informative."""
+
+    @property
+    def concentration(self) -> float:
+        return 1.0
+
+
 def wide_model(spec: pj.JointSpec, data: pj.JointData) -> pm.Model:
     """Every prior's scale times ten, and a uniform prior on the effects' correlations."""
-    setup = prepare(spec.replace(covariance=pj.LKJ(1)), data)
+    setup = prepare(spec.replace(covariance=_UniformLKJ()), data)
     blocks = {name: _widened(block) for name, block in setup.blocks.items()}
-    structure = setup.structure._replace(units=WIDER * setup.structure.units)
+    units, standard_units = WIDER * setup.structure.units, WIDER * setup.structure.standard_units
+    structure = setup.structure._replace(units=units, standard_units=standard_units)
     with pm.Model() as model:
         setup = add_setup(piloted(setup.design, setup.cohort, blocks, structure, setup.pilot))
         pj.add_likelihood(setup, pj.add_parameters(setup))
