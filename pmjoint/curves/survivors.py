@@ -65,6 +65,13 @@ def hazards_given(
     return SubjectHazard.means(design, cohort, parameters[None], effects[None], added)
 
 
+def selecting_causes(design: Design, cohort: Cohort) -> list[int]:
+    """The causes whose hazards before entry make the entrants' effects differ from everyone's."""
+    if design.spec.entry == "from_entry" or (cohort.entry == design.span[0]).all():
+        return []
+    return [cause for cause, hazard in enumerate(design.hazards) if len(hazard.columns)]
+
+
 def effects_at_entry(
     design: Design,
     cohort: Cohort,
@@ -83,9 +90,8 @@ def effects_at_entry(
     factor = cholesky_factor(design, parameters)
     effects = rng.standard_normal((len(cohort), design.n_effects)) @ factor.T
     origin = np.full(len(cohort), design.span[0])
-    # A hazard that reads no marker selects nobody.
-    selecting = {k: grids[k] for k, hazard in enumerate(design.hazards) if len(hazard.columns)}
-    if design.spec.entry == "from_entry" or not selecting or (cohort.entry == origin).all():
+    selecting = {k: grids[k] for k in selecting_causes(design, cohort)}
+    if not selecting:
         return effects
     # H is never below zero either, so most subjects are settled by one cheap proposal.
     hazards = hazards_given(design, cohort, parameters, effects, offsets)

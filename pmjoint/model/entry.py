@@ -7,6 +7,7 @@ import numpy as np
 
 from pmjoint.curves.hazards import log_hazard
 from pmjoint.curves.outcomes import TimeNodes, cumulative_hazard
+from pmjoint.curves.survivors import selecting_causes
 from pmjoint.design.arrays import Array, inner, namespace
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.model import Design
@@ -15,13 +16,6 @@ from pmjoint.quadrature.rules import effect_rule, n_rules
 
 _MOST_ERROR = 0.01  # the SD of the total's error over the posterior, in log density
 _MOST_SUBJECT_ERROR = 3e-4
-
-
-def selecting_causes(design: Design, cohort: Cohort) -> list[int]:
-    """The causes whose hazards before entry make the entrants' effects differ from everyone's."""
-    if design.spec.entry == "from_entry" or (cohort.entry == design.span[0]).all():
-        return []
-    return [cause for cause, hazard in enumerate(design.hazards) if len(hazard.columns)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

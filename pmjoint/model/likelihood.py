@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 
 from pmjoint.arguments import choose
 from pmjoint.components.associations import Association
+from pmjoint.curves.survivors import selecting_causes
 from pmjoint.design.model import Design
 from pmjoint.design.reporting import reported_terms
 from pmjoint.design.variables import vector_part
@@ -27,7 +28,7 @@ from pmjoint.model.distributions import (
     outcomes_of,
     random_variable,
 )
-from pmjoint.model.entry import Selection, selecting_causes
+from pmjoint.model.entry import Selection
 from pmjoint.model.graphs import Read, Tensor
 from pmjoint.model.parameters import Parameters
 from pmjoint.model.transforms import Whitened

@@ -21,8 +21,6 @@ from pmjoint.model.likelihood import Planned, pilot_likelihood
 from pmjoint.pilot.setup import Setup
 from pmjoint.posterior.fit import Fit
 
-_CHECKED_DRAWS = 12
-
 
 def effects_from(
     whitened: Tensor,
@@ -95,12 +93,12 @@ def as_sampled(planned: Planned) -> Planned:
     return Planned(likelihood, likelihood.plan(planned.plan.accurate_orders, SAMPLED, sites), False)
 
 
-def entry_bias(inventory: Inventory, fit: Fit) -> float:
+def entry_bias(inventory: Inventory, fit: Fit, draws: np.ndarray) -> float:
     """Like ``quadrature_bias``, for the model's own rule for the chances of reaching entry."""
     for variable in inventory.likelihood:
         if isinstance(variable.owner.op, EntrantEffects):
             selection, typical = variable.owner.op.selection, fit.typical_offsets
             offsets = typical if typical.size else None
-            errors = selection.errors(fit.spread(_CHECKED_DRAWS), selection.level, offsets)
+            errors = selection.errors(draws, selection.level, offsets)
             return float(errors.sum(axis=1).std(ddof=1))
     return 0.0

@@ -154,9 +154,10 @@ class Runner:
         likelihood = self.planned.likelihood._replace(offsets=fit.typical_offsets)
         self.planned = self.planned._replace(likelihood=likelihood)
         program = likelihood.program(plan) if is_reweighted else self.program
-        bias = quadrature_bias(likelihood, plan, program, fit.spread(_CHECKED_DRAWS))
+        draws = fit.spread(_CHECKED_DRAWS)
+        bias = quadrature_bias(likelihood, plan, program, draws)
         if not self.has_kernel:
-            bias += entry_bias(self.target.public, fit)
+            bias += entry_bias(self.target.public, fit, draws)
         idata["posterior"].attrs.update(
             effects=self.method,
             route=self.target.route,

@@ -10,9 +10,8 @@ from pmjoint.sampling.density import Density
 from pmjoint.sampling.flow import Flow, fit_flow
 from pmjoint.sampling.fold import Fold, Mode
 from pmjoint.sampling.starts import Initvals, starting_point, unpacked
-from pmjoint.sampling.target import Target
+from pmjoint.sampling.target import MOST_WHITENED, Target
 
-_MOST_WHITENED = 1_500
 _MOST_FLOWED = 150
 _SEED = 7_340_591_826  # not one that users simulate with, or the effects would equal a covariate
 _LOOSE = 0.1  # the posterior SD of a log scale beyond which its skew may matter
@@ -63,7 +62,7 @@ class Space:
         """The log rates are linear in the population coordinates, so differences give the map."""
         p = self.n_whitened
         none = Bend.of_rates(self.start[:p], np.empty((0, p)))
-        if not len(rates) or p > _MOST_WHITENED or self.given is not None:
+        if not len(rates) or p > MOST_WHITENED or self.given is not None:
             return none
         rows = self._slopes()[rates]
         independent = np.linalg.matrix_rank(rows) == len(rows)
@@ -110,7 +109,7 @@ class Space:
 
     @property
     def can_whiten(self) -> bool:
-        return 0 < self.n_whitened <= _MOST_WHITENED
+        return 0 < self.n_whitened <= MOST_WHITENED
 
     def whiten(self) -> None:
         """Find the mode nearest the start, and the curvature there."""

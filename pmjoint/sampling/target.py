@@ -34,7 +34,7 @@ Route = Literal["kernel", "general"]
 Point = dict[str, np.ndarray]
 """Values (draw, ...) of the coordinates, by name."""
 
-_MOST_WHITENED = 1_500
+MOST_WHITENED = 1_500
 
 
 class Target:
@@ -163,7 +163,7 @@ class Target:
             value, is_constrained = model.rvs_to_values[variable], model.rvs_to_transforms[variable]
             own = Coordinates(value, np.array(starts[value.name], float), 0.1, bool(is_constrained))
             (held if is_constrained or variable in parents else whitened).append(own)
-        if sum(own.start.size for own in [*self.coordinates, *whitened]) <= _MOST_WHITENED:
+        if sum(own.start.size for own in [*self.coordinates, *whitened]) <= MOST_WHITENED:
             self.n_whitened += len(whitened)
         self.coordinates = [*self.coordinates, *whitened, *held]
 
