@@ -8,7 +8,8 @@ from pathlib import Path
 import pmjoint
 
 LAYERS = [
-    "errors", "arguments", "internals", "data", "components", "description", "spec", "design",
+    "errors", "arguments", "internals", "parallel", "data", "components", "description", "spec",
+    "design",
     "priors", "quadrature", "curves", "kernel", "integration", "pilot", "model", "posterior",
     "prediction", "sampling", "simulation", "accuracy", "checks", "workflows",
     "datasets", "plots",
