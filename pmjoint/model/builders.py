@@ -21,17 +21,21 @@ from pmjoint.model.likelihood import (
     plan_likelihood,
 )
 from pmjoint.model.parameters import Parameters, add_dimensions, add_parameters
+from pmjoint.parallel import using
 from pmjoint.pilot.setup import Setup, prepare
 from pmjoint.spec import JointSpec
 
 
-def build_model(spec: JointSpec, data: JointData, effects: Method = "auto") -> pm.Model:
+def build_model(
+    spec: JointSpec, data: JointData, effects: Method = "auto", *, cores: int | None = None
+) -> pm.Model:
     """A plain PyMC model of ``data``.
 
     ``effects`` asks ``sample`` to sample each subject's random effects, or to integrate them out by
     quadrature. Both give the same posterior; ``"auto"`` takes the faster one that is accurate.
+    By default it works on all the ``cores`` that the process may use.
     """
-    with pm.Model(model=None) as model:
+    with using(cores), pm.Model(model=None) as model:
         setup = add_data(spec, data)
         add_likelihood(setup, add_parameters(setup), effects)
     return model
