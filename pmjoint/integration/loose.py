@@ -12,7 +12,7 @@ from pmjoint.integration.modes import heavy_markers
 from pmjoint.integration.planning import thrifty
 from pmjoint.kernel.likelihood import Likelihood
 from pmjoint.kernel.translate import DENSE, Plan
-from pmjoint.quadrature.rules import N_DENSE
+from pmjoint.quadrature.effects import N_DENSE
 
 _ROUGH_LEVELS = {1: DENSE + 4, 2: DENSE}  # by the number of effects: about 60 nodes
 

@@ -10,7 +10,8 @@ from pmjoint.integration.totals import WIDE_LATTICE, Trial, is_safe, lattice_lev
 from pmjoint.kernel.likelihood import NONE, Likelihood, gradient, much_finer, pointwise
 from pmjoint.kernel.program import Program, work
 from pmjoint.kernel.translate import BARE, DENSE, FAINT, LATTICE, SAMPLED, Plan
-from pmjoint.quadrature.rules import N_DENSE, ORDERS, n_lattices, n_rules
+from pmjoint.quadrature.effects import N_DENSE, n_lattices, n_rules
+from pmjoint.quadrature.rules import ORDERS
 
 Method = Literal["auto", "sampled", "integrated"]
 

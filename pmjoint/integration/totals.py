@@ -13,7 +13,7 @@ import numpy as np
 
 from pmjoint.kernel.likelihood import Likelihood
 from pmjoint.kernel.translate import LATTICE, Plan
-from pmjoint.quadrature.rules import n_lattices
+from pmjoint.quadrature.effects import n_lattices
 
 WIDE_LATTICE = LATTICE + 3
 """From this level on, lattices reach far into the tails, and are dear."""

@@ -7,8 +7,8 @@ import numba
 import numpy as np
 
 from pmjoint.kernel.densities import step_function
-from pmjoint.kernel.lanes import WIDTH, Lanes, exp, floats, helper, view
-from pmjoint.kernel.program import ONE, PARAMETERS, Function, Record
+from pmjoint.kernel.lanes import WIDTH, Lanes, exp, floats, helper, lanes, view
+from pmjoint.kernel.program import ONE, PARAMETERS, ZERO, Function, Record
 
 Array = Any  # arrays of lanes have no Python type
 allocating = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -26,15 +26,19 @@ def load_parameters(parameters: Array, slot: Array) -> None:
 @helper
 def run_steps(steps: Array, data: Array, slot: Array, slopes: Array) -> None:
     """slot[target] += data f(slot[source]). ``slopes`` gets each f′, for ``reverse_steps``."""
-    rows = view(data)
+    # Successive steps mostly add to one slot, which is quicker kept in a register than read back.
+    rows, target, running = view(data), signed(ZERO), lanes(0.0)
     for s in range(len(steps)):
         step = steps[s]
+        if step.target != target:
+            target, running = signed(step.target), slot[step.target]
         value = slot[step.source]
         if step.function == Function.EXP:
             value = slopes[s] = exp(value)
         elif step.function != Function.IDENTITY:
             value, slopes[s] = step_function(step.function, value)
-        slot[step.target] += rows[step.data_row] * value
+        running += rows[step.data_row] * value
+        slot[step.target] = running
 
 
 @helper
@@ -43,6 +47,8 @@ def reverse_steps(steps: Array, data: Array, d_slot: Array, slopes: Array) -> No
     rows = view(data)
     for s in range(len(steps) - 1, -1, -1):
         step = steps[s]
+        if step.source == ONE:
+            continue
         change = rows[step.data_row] * d_slot[step.target]
         if step.function != Function.IDENTITY:
             change *= slopes[s]

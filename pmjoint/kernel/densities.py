@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numba
 
-from pmjoint.kernel.lanes import Lanes, erfc, exp, if_positive, lanes, log, maximum
+from pmjoint.kernel.lanes import Lanes, erfcx, exp, if_positive, lanes, log, maximum
 from pmjoint.kernel.program import Function, Kind
 
 _called = numba.njit(
     error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
 )
-_LOG_ROOT_2PI = math.log(2 * math.pi) / 2
+_ROOT_2PI = math.sqrt(2 * math.pi)
+_LOG_ROOT_2PI = math.log(_ROOT_2PI)
 
 
 class Measurement(NamedTuple):
@@ -45,6 +46,8 @@ def step_function(function: int, x: Lanes) -> tuple[Lanes, Lanes]:
     """The value and the derivative. ``run_steps`` does IDENTITY and EXP itself."""
     if function == Function.LOG_GAMMA:
         return _gamma(x)
+    if function == Function.SQUARE:
+        return x * x, 2.0 * x
     logarithm = log(x)
     if function == Function.LOG:
         return logarithm, 1.0 / x
@@ -64,11 +67,11 @@ def measurement(kind: int, eta: Lanes, a: Lanes, b: Lanes) -> Measurement:
 
     if kind == Kind.CENSORED_NORMAL:  # log Φ(b η)
         z = b * eta
-        inverse, log_normal = 1.0 / maximum(z * z, 1.0), -0.5 * z * z - _LOG_ROOT_2PI
-        # An asymptotic series takes over before erfc underflows.
-        tail = 0.5 * log(inverse) + log_normal - inverse * (1.0 - 2.5 * inverse)
-        value = if_positive(z + 30.0, log(0.5 * erfc(-z * 0.5**0.5)), tail)
-        ratio = exp(log_normal - value)
+        # Φ(−|z|) = scaled × bell. Below zero only their logs are taken, which cannot underflow.
+        scaled, bell = 0.5 * erfcx(maximum(z, -z) * 0.5**0.5), exp(-0.5 * z * z)
+        chance = if_positive(z, 1.0 - scaled * bell, scaled)
+        value = log(chance) - if_positive(z, 0.0, 0.5 * z * z)
+        ratio = if_positive(z, bell, 1.0) / (chance * _ROOT_2PI)  # φ(z) / Φ(z)
         bend = b * b * maximum(ratio * (ratio + z), 0.0)
         return Measurement(value, b * ratio, lanes(0.0), eta * ratio, bend)
 
@@ -77,6 +80,9 @@ def measurement(kind: int, eta: Lanes, a: Lanes, b: Lanes) -> Measurement:
     high = 1.0 / (1.0 + small)
     low = small * high
     p, rest = if_positive(eta, high, low), if_positive(eta, low, high)
+
+    if kind == Kind.BINARY:  # −log(1 + e^η)
+        return Measurement(log(high) - maximum(eta, 0.0), -p, lanes(0.0), lanes(0.0), p * rest)
 
     if kind == Kind.LOG_ODDS:  # a η − b log(1 + e^η)
         softplus = maximum(eta, 0.0) - log(high)

@@ -123,10 +123,10 @@ def _run(
     direction, d_direction, report = v[13], v[14], v[15]
     node_rows = bk.scratch(signed(5), signed(header.max_nodes))
     w = view(node_rows)
-    # A rule may have thousands of nodes, so the last four reuse rows that are finished with.
+    # A rule may have thousands of nodes, so the last five reuse rows that are finished with.
     nodes = tm.Nodes(
         density=w[0], after=w[1], event=w[2], relative=w[3], product=w[4],
-        share=w[3], d_density=w[0], d_event=w[3], d_eta=w[4],
+        power=w[3], share=w[3], d_density=w[0], d_event=w[3], d_line=w[4],
     )  # fmt: skip
     n_kept = signed(header.max_terms) if mode == GRADIENT else signed(0)
     term_slopes = bk.unset(3 * n_kept, signed(header.max_nodes))
@@ -153,7 +153,8 @@ def _run(
             n_nodes=max(signed(block.n_nodes), 1),
             n_coordinates=q if is_integrated else signed(0),
             is_own=block.own_nodes > 0,
-            first=block.first_node,
+            first=signed(block.first_node),
+            bounds=tables.bounds[block.first_bound : block.first_bound + block.n_lines + 1],
             rules=tables.rules,
             data=tables.data,
         )

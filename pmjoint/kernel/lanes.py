@@ -17,6 +17,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.typing import arraydecl, templates
 from numba.extending import intrinsic, lower_cast, models, register_model
+from scipy import special
 
 WIDTH = 16
 Lanes = Any  # it exists only in compiled code
@@ -59,11 +60,15 @@ def _full(value: float) -> Any:
     return _DOUBLES([float(value)] * WIDTH)
 
 
-def _horner(builder: Any, x: Any, coefficients: Any) -> Any:
-    result = _full(coefficients[-1])
-    for coefficient in coefficients[-2::-1]:
-        result = _call(builder, "fmuladd", result, x, _full(coefficient))
-    return result
+def _polynomial(builder: Any, x: Any, coefficients: Any) -> Any:
+    """By Estrin's scheme. Each of Horner's steps would wait for the last, and that sets the pace."""
+    terms = [_full(coefficient) for coefficient in coefficients]
+    while len(terms) > 1:
+        pairs = zip(terms[::2], terms[1::2], strict=False)
+        odd_one = terms[len(terms) // 2 * 2 :]
+        terms = [_call(builder, "fmuladd", high, x, low) for low, high in pairs] + odd_one
+        x = builder.fmul(x, x)
+    return terms[0]
 
 
 def _larger(builder: Any, a: Any, b: Any) -> Any:
@@ -83,6 +88,11 @@ def _fitted(function: Callable, degree: int, low: float, high: float) -> np.ndar
 _LOG2 = math.log(2)
 _EXP_SERIES = _fitted(np.exp, 9, -_LOG2 / 2, _LOG2 / 2)
 _ATANH_SERIES = [2 / (2 * k + 1) for k in range(10)]
+# In the share k / (k + x), erfcx(x) is that share times a smooth function.
+_ERFCX_KNEE = 4.0
+_ERFCX_SERIES = _fitted(
+    lambda s: special.erfcx(_ERFCX_KNEE / (s + 0.5) - _ERFCX_KNEE) / (s + 0.5), 19, -0.5, 0.5
+)
 # Adding this rounds a double to an integer, and leaves that integer plus the bias in its low bits.
 _ROUNDER = 1.5 * 2.0**52 + 1023
 
@@ -92,7 +102,7 @@ def _exp(builder: Any, x: Any) -> Any:
     shifted = _call(builder, "fmuladd", x, _full(1 / _LOG2), _full(_ROUNDER))
     rest = _call(builder, "fmuladd", builder.fsub(shifted, _full(_ROUNDER)), _full(-_LOG2), x)
     power = builder.shl(builder.bitcast(shifted, _INTEGERS), _INTEGERS([52] * WIDTH))
-    return builder.fmul(_horner(builder, rest, _EXP_SERIES), builder.bitcast(power, _DOUBLES))
+    return builder.fmul(_polynomial(builder, rest, _EXP_SERIES), builder.bitcast(power, _DOUBLES))
 
 
 def _log(builder: Any, x: Any) -> Any:
@@ -106,7 +116,7 @@ def _log(builder: Any, x: Any) -> Any:
     fraction = builder.and_(moved, _INTEGERS([2**52 - 1] * WIDTH))
     m = builder.bitcast(builder.add(fraction, bits(0.5**0.5)), _DOUBLES)
     s = builder.fdiv(builder.fsub(m, _full(1)), builder.fadd(m, _full(1)))
-    series = builder.fmul(s, _horner(builder, builder.fmul(s, s), _ATANH_SERIES))
+    series = builder.fmul(s, _polynomial(builder, builder.fmul(s, s), _ATANH_SERIES))
     result = _call(builder, "fmuladd", power, _full(_LOG2), series)
     valid = builder.and_(
         builder.fcmp_ordered(">", x, _full(0)), builder.fcmp_ordered("<", x, _full(math.inf))
@@ -114,14 +124,9 @@ def _log(builder: Any, x: Any) -> Any:
     return builder.select(valid, result, _full(math.nan))
 
 
-def _erfc(builder: Any, x: Any) -> Any:
-    kind = ir.FunctionType(ir.DoubleType(), [ir.DoubleType()])
-    scalar = cgutils.get_or_insert_function(builder.module, kind, "erfc")
-    for lane in map(ir.IntType(32), range(WIDTH)):
-        x = builder.insert_element(
-            x, builder.call(scalar, [builder.extract_element(x, lane)]), lane
-        )
-    return x
+def _erfcx(builder: Any, x: Any) -> Any:
+    share = builder.fdiv(_full(_ERFCX_KNEE), builder.fadd(x, _full(_ERFCX_KNEE)))
+    return builder.fmul(share, _polynomial(builder, builder.fsub(share, _full(0.5)), _ERFCX_SERIES))
 
 
 def _elementwise(emit: Callable, arity: int) -> Any:
@@ -144,7 +149,8 @@ exp = _elementwise(_exp, 1)
 log = _elementwise(_log, 1)
 """Logarithm; NaN unless the argument is positive and finite."""
 sqrt = _elementwise(lambda builder, x: _call(builder, "sqrt", x), 1)
-erfc = _elementwise(_erfc, 1)
+erfcx = _elementwise(_erfcx, 1)
+"""exp(x²) erfc(x), to 1e-13 relative, where x is not negative."""
 lanes = _elementwise(lambda builder, x: x, 1)
 maximum = _elementwise(_larger, 2)
 minimum = _elementwise(_smaller, 2)

@@ -21,7 +21,8 @@ from pmjoint.kernel.translate import (
     translate_hazard,
 )
 from pmjoint.kernel.units import Units
-from pmjoint.quadrature.rules import ORDERS, n_rules
+from pmjoint.quadrature.effects import n_rules
+from pmjoint.quadrature.rules import ORDERS
 
 HAZARD_TOLERANCE = 1e-6
 """The relative error allowed in a cumulative hazard."""

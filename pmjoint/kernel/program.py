@@ -8,6 +8,8 @@ one lane per unit of the current block.
 - The **state** is a vector of a unit's trajectory coefficients: a fixed part, in slots, plus a
   random effect for the columns that have one. Gaussian markers are a quadratic form in it.
 - **Terms** are the rest of the density. Each is a function of one linear form in the state.
+- A **rule** lists the nodes at which the effects are integrated. Its nodes come in **lines**, along
+  which each is one **stride** from the last.
 
 The kernel therefore knows no trajectory, baseline or association, and a new one needs no new code.
 docs/kernel.md has a worked example.
@@ -34,6 +36,7 @@ class Function(IntEnum):
     LOG = 2
     LOG_GAMMA = 3
     X_LOG_X = 4
+    SQUARE = 5
 
 
 class Kind(IntEnum):
@@ -47,6 +50,7 @@ class Kind(IntEnum):
     BETA = 4  # a p − log Γ(b p) − log Γ(b (1 − p)), where p = expit(η)
     STUDENT = 5  # −a log(1 + b η²)
     CENSORED_NORMAL = 6  # log Φ(b η)
+    BINARY = 7  # −log(1 + e^η)
 
 
 # The time that each kind takes at one node, in hazards.
@@ -58,6 +62,7 @@ _COSTS = {
     Kind.BETA: 12.0,
     Kind.STUDENT: 2.0,
     Kind.CENSORED_NORMAL: 20.0,
+    Kind.BINARY: 2.0,
 }
 
 
@@ -106,6 +111,8 @@ BLOCK = _record(
     "n_pairs",
     "n_nodes",  # 0 if the effects are sampled
     "first_node",  # a row of ``rules``, or with ``own_nodes`` a row of ``data``
+    "first_bound",  # in ``bounds``
+    "n_lines",
     "own_nodes",  # a flag: each lane has a rule of its own
 )
 HEADER = _record(
@@ -132,6 +139,7 @@ HEADER = _record(
     "blocks_at",
     "pairs_at",
     "columns_at",
+    "bounds_at",
     "units_at",
     "effect_of_at",
 )
@@ -154,10 +162,11 @@ class Tables(NamedTuple):
     blocks: np.ndarray  # of BLOCK
     pairs: np.ndarray  # of PAIR
     columns: np.ndarray  # the lists of state columns that terms read, end to end
+    bounds: np.ndarray  # for each rule, the nodes at which its lines start, and then its size
     units: np.ndarray  # (block, lane)
     effect_of: np.ndarray  # each state column's effect, or n_effects for none
     data: np.ndarray  # (row, lane): the steps' data, then the lanes' own nodes
-    rules: np.ndarray  # (node, effects + log weight): the blocks' rules, end to end
+    rules: np.ndarray  # (node, effects + log weight): the blocks' rules, each after its stride
 
 
 @body  # numba cannot return a record inside a tuple
@@ -171,7 +180,8 @@ def unpack(reals: np.ndarray, integers: np.ndarray) -> Tables:
         integers[header.terms_at : header.blocks_at].view(TERM),
         integers[header.blocks_at : header.pairs_at].view(BLOCK),
         integers[header.pairs_at : header.columns_at].view(PAIR),
-        integers[header.columns_at : header.units_at],
+        integers[header.columns_at : header.bounds_at],
+        integers[header.bounds_at : header.units_at],
         integers[header.units_at : header.effect_of_at].reshape((-1, WIDTH)),
         integers[header.effect_of_at :],
         reals[:rules_at].reshape((-1, WIDTH)),

@@ -6,6 +6,9 @@ that state already, so they count as one node with no coordinates.
 
 The hazards of a *run* have the same direction. Each is therefore its *factor* exp(η₀) times the one
 function exp(u'e), and they share a pass over the nodes.
+
+Along a *line* of nodes η grows evenly, so each exp(η) is a fixed multiple of the last. That is what
+makes a lattice several times cheaper than other rules of its size.
 """
 
 from typing import NamedTuple
@@ -13,10 +16,12 @@ from typing import NamedTuple
 from pmjoint.kernel.blocks import Array, predictor, signed
 from pmjoint.kernel.densities import measurement
 from pmjoint.kernel.gaussian import Adjoints, Effects
-from pmjoint.kernel.lanes import Lanes, exp, helper, lanes, log, maximum, view
+from pmjoint.kernel.lanes import Lanes, exp, helper, lanes, log, maximum, minimum, view
 from pmjoint.kernel.program import ZERO, Kind, Tables
 
-_LONGEST_PRODUCT = 8  # of StudentT factors, which must not overflow
+_STRIDE = -1  # its place among a rule's nodes
+_LARGEST_HAZARD = 1e300
+_LONGEST_PRODUCT, _LARGEST_ODDS = 8, 1e35  # so that a product does not overflow
 
 
 class Rule(NamedTuple):
@@ -27,6 +32,7 @@ class Rule(NamedTuple):
     n_coordinates: int  # 0 if the effects are sampled
     is_own: bool  # each lane has its own nodes, in ``data`` rather than ``rules``
     first: int
+    bounds: Array  # the nodes at which lines start, and then ``n_nodes``
     rules: Array
     data: Array
 
@@ -38,11 +44,12 @@ class Nodes(NamedTuple):
     after: Array  # the part of the cumulative hazard that is scored
     event: Array  # the hazard at exit, or 1 if there is no event
     relative: Array  # exp(density − the largest density)
-    product: Array  # of StudentT factors whose log is yet to be taken
+    product: Array  # of visits' factors whose log is yet to be taken
+    power: Array  # the current term's exp(η)
     share: Array  # of the integral
     d_density: Array
     d_event: Array
-    d_eta: Array  # of the current term or run
+    d_line: Array  # the current term's d_η, summed over each line
 
 
 class Kept(NamedTuple):
@@ -71,6 +78,26 @@ def _at_node(rule: Rule, n: int, eta: Lanes, direction: Array) -> Lanes:
 
 
 @helper
+def _has_stride(rule: Rule) -> bool:
+    """Whether any line has several nodes."""
+    return len(rule.bounds) <= rule.n_nodes
+
+
+@helper
+def _exponentiate(rule: Rule, origin: Lanes, direction: Array, power: Array) -> None:
+    """Fill ``power`` with exp(η) at every node."""
+    ratio = lanes(1.0)
+    if _has_stride(rule):
+        ratio = exp(_at_node(rule, signed(_STRIDE), lanes(0.0), direction))
+    for line in range(len(rule.bounds) - 1):
+        first = rule.bounds[line]
+        value = exp(_at_node(rule, signed(first), origin, direction))
+        for n in range(first, rule.bounds[line + 1]):
+            power[n] = minimum(value, _LARGEST_HAZARD)
+            value *= ratio
+
+
+@helper
 def _run_end(terms: Array, t: int, is_integrated: bool) -> int:
     """One past the last term that follows term ``t``. Without nodes there is no pass to share."""
     end = t + 1
@@ -81,7 +108,7 @@ def _run_end(terms: Array, t: int, is_integrated: bool) -> int:
 
 @helper
 def _product_ends(terms: Array, t: int) -> tuple[bool, bool]:
-    """Whether a STUDENT term is the first, and the last, in a product over one marker's visits."""
+    """Whether a term is the first, and the last, in a product over one marker's visits."""
     marker, turn = terms[t].first_column, t % _LONGEST_PRODUCT
     opens = turn == 0 or terms[t - 1].first_column != marker
     is_full = turn == _LONGEST_PRODUCT - 1 or t + 1 == len(terms)
@@ -120,29 +147,31 @@ def add_terms(
                     entry += slot[term.first_loading + c] * effects.root[effect, r]
             direction[r] = entry
 
-        if term.kind == Kind.HAZARD:
-            total, after, event = slot[term.total], slot[term.after], slot[term.event]
-            end = _run_end(terms, t, rule.is_integrated)
-            is_run = end > t + 1
-            if is_run:  # which acts as one hazard, with the factors moved into its weights
-                total = after = event = origin = lanes(0.0)
-                for member in range(t, end):
-                    factor = exp(predictor(terms[member], columns, slot, state))
-                    total += slot[terms[member].total] * factor
-                    after += slot[terms[member].after] * factor
-                    event += slot[terms[member].event] * factor
-                    if keeps:
-                        kept.factor[member] = factor
-            has_after, has_event = is_run or term.after != ZERO, is_run or term.event != ZERO
-            for n in range(rule.n_nodes):
-                hazard = exp(_at_node(rule, n, origin, direction))
-                density[n] -= total * hazard
-                if has_after:
-                    nodes.after[n] += after * hazard
-                if has_event:
-                    nodes.event[n] += event * hazard
+        total, after, event = slot[term.total], slot[term.after], slot[term.event]
+        end = _run_end(terms, t, rule.is_integrated)
+        is_run = end > t + 1
+        if is_run:  # which acts as one hazard, with the factors moved into its weights
+            total = after = event = origin = lanes(0.0)
+            for member in range(t, end):
+                factor = exp(predictor(terms[member], columns, slot, state))
+                total += slot[terms[member].total] * factor
+                after += slot[terms[member].after] * factor
+                event += slot[terms[member].event] * factor
                 if keeps:
-                    kept.slope[t, n] = hazard
+                    kept.factor[member] = factor
+        power = kept.slope[t] if keeps else nodes.power
+        if term.kind == Kind.HAZARD or term.kind == Kind.BINARY:
+            _exponentiate(rule, origin, direction, power)
+
+        if term.kind == Kind.HAZARD:
+            for n in range(rule.n_nodes):
+                density[n] -= total * power[n]
+            if not keeps and (is_run or term.after != ZERO):
+                for n in range(rule.n_nodes):
+                    nodes.after[n] += after * power[n]
+            if is_run or term.event != ZERO:
+                for n in range(rule.n_nodes):
+                    nodes.event[n] += event * power[n]
 
         elif term.kind == Kind.SITE:
             for n in range(rule.n_nodes):
@@ -151,8 +180,20 @@ def add_terms(
                 if keeps:
                     kept.slope[t, n] = eta - slot[term.pull]
 
+        elif term.kind == Kind.BINARY:
+            # Σ −log(1 + e^η) needs one log for several visits.
+            opens, closes = _product_ends(terms, t)
+            mask = slot[term.mask]
+            for n in range(rule.n_nodes):
+                odds = mask * minimum(power[n], _LARGEST_ODDS)
+                nodes.product[n] = (1.0 + odds) * (lanes(1.0) if opens else nodes.product[n])
+                if keeps:
+                    kept.slope[t, n] = odds / (-1.0 - odds)
+            for n in range(rule.n_nodes if closes else 0):
+                density[n] -= log(nodes.product[n])
+
         elif term.kind == Kind.STUDENT and rule.is_integrated and not keeps:
-            # A marker's visits share a, so Σ −a log(1 + b η²) needs one log for several of them.
+            # So does Σ −a log(1 + b η²), since a marker's visits share a.
             opens, closes = _product_ends(terms, t)
             a, b = slot[term.a], slot[term.b] * slot[term.mask]
             for n in range(rule.n_nodes):
@@ -211,6 +252,28 @@ def reverse_integral(nodes: Nodes, n_nodes: int, d_mass: Lanes) -> None:
 
 
 @helper
+def _reverse_nodes(
+    rule: Rule, slope: Array, d_node: Array, weight: Lanes, d_line: Array, d_direction: Array
+) -> Lanes:
+    """With d_η = weight × slope × d_node, add Σ d_η e to ``d_direction``. Returns Σ d_η / weight."""
+    n_lines, whole, strides = len(rule.bounds) - 1, lanes(0.0), lanes(0.0)
+    for line in range(n_lines):
+        # The running sums count each node once for each stride from it to the line's last.
+        running = lanes(0.0)
+        for n in range(rule.bounds[line], rule.bounds[line + 1]):
+            strides -= running
+            running += slope[n] * d_node[n]
+        d_line[line] = running
+        whole += running
+    for r in range(rule.n_coordinates):
+        entry = strides * _coordinate(rule, signed(_STRIDE), r) if _has_stride(rule) else lanes(0.0)
+        for line in range(n_lines):
+            entry += d_line[line] * _coordinate(rule, signed(rule.bounds[line + 1]) - 1, r)
+        d_direction[r] += weight * entry
+    return whole
+
+
+@helper
 def reverse_terms(
     tables: Tables,
     terms: Array,
@@ -231,7 +294,7 @@ def reverse_terms(
         is_hazard, end = term.kind == Kind.HAZARD, _run_end(terms, t, rule.is_integrated)
         is_run = end > t + 1
 
-        if not is_hazard and term.kind != Kind.SITE:
+        if not is_hazard and term.kind != Kind.SITE and term.kind != Kind.BINARY:
             d_a, d_b = lanes(0.0), lanes(0.0)
             for n in range(rule.n_nodes):
                 d_a += nodes.d_density[n] * kept.slope_a[t, n]
@@ -247,22 +310,12 @@ def reverse_terms(
                 factor = kept.factor[member] if is_run else lanes(1.0)
                 in_density -= slot[terms[member].total] * factor
                 in_event += slot[terms[member].event] * factor
-        via_density, via_event = lanes(0.0), lanes(0.0)
-        for n in range(rule.n_nodes):
-            part = kept.slope[t, n] * nodes.d_density[n]
-            via_density += part
-            nodes.d_eta[n] = in_density * part
+        for r in range(rule.n_coordinates):
+            d_direction[r] = 0.0
+        slope, d_line, via_event = kept.slope[t], nodes.d_line, lanes(0.0)
+        via_density = _reverse_nodes(rule, slope, nodes.d_density, in_density, d_line, d_direction)
         if is_run or term.event != ZERO:
-            for n in range(rule.n_nodes):
-                part = kept.slope[t, n] * nodes.d_event[n]
-                via_event += part
-                nodes.d_eta[n] += in_event * part
-
-        for r in range(rule.n_coordinates):  # d_u = Σ d_η e
-            entry = lanes(0.0)
-            for n in range(rule.n_nodes):
-                entry += nodes.d_eta[n] * _coordinate(rule, n, r)
-            d_direction[r] = entry
+            via_event = _reverse_nodes(rule, slope, nodes.d_event, in_event, d_line, d_direction)
 
         for member in range(t, end):
             term = terms[member]
@@ -270,7 +323,8 @@ def reverse_terms(
             if is_hazard:
                 factor = kept.factor[member] if is_run else lanes(1.0)
                 d_slot[term.total] -= factor * via_density
-                d_slot[term.event] += factor * via_event
+                if term.event != ZERO:
+                    d_slot[term.event] += factor * via_event
                 d_origin = factor * (slot[term.event] * via_event - slot[term.total] * via_density)
             d_slot[term.intercept] += d_origin
             d_slot[term.common] += d_origin

@@ -13,7 +13,8 @@ from pmjoint.kernel.write_hazards import HazardWriter
 from pmjoint.kernel.write_markers import MarkerWriter, write_state
 from pmjoint.kernel.writer import Predictor, ProgramWriter
 from pmjoint.quadrature.mixtures import Mixtures
-from pmjoint.quadrature.rules import dense_rule, effect_rule, ragged, staggered_rule, time_grid
+from pmjoint.quadrature.effects import dense_rule, effect_rule, staggered_rule
+from pmjoint.quadrature.rules import ragged, time_grid
 
 SAMPLED = -3
 """The level of a unit whose effects are given to the kernel."""

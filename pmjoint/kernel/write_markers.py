@@ -17,7 +17,7 @@ from pmjoint.design.drift import search
 from pmjoint.design.markers import MarkerDesign
 from pmjoint.design.model import Design
 from pmjoint.kernel.lanes import WIDTH
-from pmjoint.kernel.program import ONE, PARAMETERS, Function, Kind
+from pmjoint.kernel.program import ONE, PARAMETERS, ZERO, Function, Kind
 from pmjoint.kernel.units import Units
 from pmjoint.kernel.writer import SHARED, Predictor, ProgramWriter, Slots
 from pmjoint.quadrature.rules import ragged
@@ -125,6 +125,8 @@ class MarkerWriter:
         visit = chosen[np.minimum(visit, len(chosen) - 1)]
 
         def slots(parts: Sequence[Part]) -> np.ndarray:
+            if not parts:
+                return np.full(len(block), ZERO)
             made = writer.slots(block)
             for source, data in parts:
                 writer.step(block, made, source, np.broadcast_to(data, count)[visit])
@@ -195,6 +197,9 @@ class MarkerWriter:
 
     def _binomial(self, y: np.ndarray) -> None:
         """y μ − n log(1 + e^μ) + log C(n, y), for n trials."""
+        if (self.trials == 1).all():
+            self._terms(Kind.BINARY, scale=1 - 2 * y)
+            return
         self._terms(Kind.LOG_ODDS, a=[(ONE, y)], b=[(ONE, self.trials)])
         log_choices = -np.log1p(self.trials) - special.betaln(y + 1, self.trials - y + 1)
         self._constants((ONE, log_choices))
@@ -239,8 +244,9 @@ class MarkerWriter:
         """P(level) = P(above its lower cut) × P(below its upper cut) × (1 − exp(−its gap))."""
         gaps = [self._number((log, 1.0), function=Function.EXP) for log in self.logs["gaps"]]
         for above, has_cut in (1, y > 1), (0, y < len(gaps) + 2):
-            cut = [(gap, -1.0 * (y - above >= level)) for level, gap in enumerate(gaps, 2)]
-            self._terms(Kind.LOG_ODDS, a=[(ONE, above)], b=[(ONE, 1.0)], plus=cut, where=has_cut)
+            sign = 1.0 - 2 * above
+            cut = [(gap, -sign * (y - above >= level)) for level, gap in enumerate(gaps, 2)]
+            self._terms(Kind.BINARY, scale=sign, plus=cut, where=has_cut)
         rests = [self._number((gap, -1.0), function=Function.EXP) for gap in gaps]
         logs = [self._number((ONE, 1.0), (rest, -1.0), function=Function.LOG) for rest in rests]
         self._constants(*((log, y == level) for level, log in enumerate(logs, 2)))

@@ -1,6 +1,7 @@
 """Collect a program's steps and terms, and pack them into its buffers."""
 
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -212,11 +213,16 @@ class ProgramWriter:
         blocks["first_term"], blocks["end_term"] = self._spans(term_blocks)
 
         counts = np.array([len(rule) for rule in rules])
+        strides, bounds = zip(*map(_lines, rules), strict=True)
+        sizes = np.array([len(bound) for bound in bounds])
         own = self._own_counts > 0
         own_starts = len(data) + _starts(self._own_counts) * (self.n_effects + 1)
+        own_bounds = np.arange(self._own_counts.max() + 1)  # each such node is a line
         blocks["own_nodes"] = own
         blocks["n_nodes"] = np.where(own, self._own_counts, counts[rule_of])
-        blocks["first_node"] = np.where(own, own_starts, _starts(counts)[rule_of])
+        blocks["first_node"] = np.where(own, own_starts, _starts(counts + 1)[rule_of] + 1)
+        blocks["first_bound"] = np.where(own, sizes.sum(), _starts(sizes)[rule_of])
+        blocks["n_lines"] = np.where(own, self._own_counts, sizes[rule_of] - 1)
 
         pairs = np.array(self._pairs, pg.PAIR)
         pairs["slot"] = self._placed(pairs["slot"])
@@ -226,6 +232,7 @@ class ProgramWriter:
             "blocks": blocks.view(np.uint32),
             "pairs": pairs.view(np.uint32),
             "columns": np.array(self._columns, np.uint32),
+            "bounds": np.concatenate([*bounds, own_bounds]).astype(np.uint32),
             "units": self.units.ravel().astype(np.uint32),
             "effect_of": self.effect_of.astype(np.uint32),
         }
@@ -235,7 +242,8 @@ class ProgramWriter:
             header[f"{name}_at"] = start
         integers = np.concatenate([header.view(np.uint32), *tables.values()])
 
-        parts = [part.ravel() for part in (data, self._own_rows, *rules)]
+        strided = chain.from_iterable(zip(strides, rules, strict=True))
+        parts = [part.ravel() for part in (data, self._own_rows, *strided)]
         reals = np.concatenate(parts, out=_aligned(sum(map(len, parts))))
         return Program(reals, integers)
 
@@ -295,6 +303,16 @@ class ProgramWriter:
 
 def _starts(lengths: np.ndarray) -> np.ndarray:
     return np.cumsum(lengths) - lengths
+
+
+def _lines(rule: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The stride after a rule's heaviest node, and the bounds of the lines that repeat it."""
+    if len(rule) < 2:  # sampled effects count as one node
+        return np.zeros(rule.shape[1]), np.arange(2)
+    moves = np.diff(rule, axis=0)
+    stride = moves[rule[:-1, -1].argmax()]
+    is_break = np.abs(moves - stride)[:, :-1].max(axis=1) > 1e-13
+    return stride, np.concatenate([[0], 1 + np.flatnonzero(is_break), [len(rule)]])
 
 
 def _aligned(size: int) -> np.ndarray:

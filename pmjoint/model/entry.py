@@ -12,7 +12,7 @@ from pmjoint.design.arrays import Array, inner, namespace
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.model import Design
 from pmjoint.design.variables import cholesky_factor
-from pmjoint.quadrature.rules import effect_rule, n_rules
+from pmjoint.quadrature.effects import effect_rule, n_rules
 
 _MOST_ERROR = 0.01  # the SD of the total's error over the posterior, in log density
 _MOST_SUBJECT_ERROR = 3e-4

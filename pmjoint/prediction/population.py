@@ -18,7 +18,8 @@ from pmjoint.posterior.arrays import as_times, empty_draws
 from pmjoint.posterior.fit import Fit
 from pmjoint.prediction.requests import check_reach
 from pmjoint.prediction.terms import GivenTerms, TermValues, profile_terms
-from pmjoint.quadrature.rules import effect_rule, n_rules, time_grid
+from pmjoint.quadrature.effects import effect_rule, n_rules
+from pmjoint.quadrature.rules import time_grid
 
 _NODES_AT_ONCE = 64
 

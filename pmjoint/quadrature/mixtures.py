@@ -12,7 +12,7 @@ import numba
 import numpy as np
 from scipy import special
 
-from pmjoint.quadrature.rules import effect_rule, mirrored_rule
+from pmjoint.quadrature.effects import effect_rule, mirrored_rule
 
 _N_LEVELS = 12
 _RADIUS = 5.0  # of a lattice, in SDs

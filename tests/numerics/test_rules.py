@@ -9,7 +9,7 @@ from pmjoint.kernel.likelihood import Likelihood, gradient, pointwise
 from pmjoint.kernel.program import read
 from pmjoint.kernel.units import likelihood_units
 from pmjoint.pilot.setup import prepare
-from pmjoint.quadrature.rules import effect_rule, staggered_rule
+from pmjoint.quadrature.effects import effect_rule, staggered_rule
 from tests.study import spec_of, study
 
 

@@ -11,7 +11,7 @@ from pmjoint.design.record import RECORD, decode
 from pmjoint.integration import loose
 from pmjoint.model.graphs import PYTHON
 from pmjoint.posterior.fit import Fit
-from pmjoint.quadrature.rules import dense_rule
+from pmjoint.quadrature.effects import dense_rule
 from pmjoint.sampling.nuts import Run
 from pmjoint.sampling.reweighting import resampled
 from tests.cases import pbc_data
