@@ -35,7 +35,11 @@ def _data(visits: pd.DataFrame, subjects: pd.DataFrame, **options: object) -> pj
 
 
 def _spec(
-    study: Study, markers: list[pj.Marker], links: list | None = None, more: str = "", **options: str
+    study: Study,
+    markers: list[pj.Marker],
+    links: list | None = None,
+    more: str = "",
+    **options: str,
 ) -> pj.JointSpec:
     covariates = "arm + age" if "age" in study.subjects else "arm"
     links = links or [pj.Value(marker.name) for marker in markers]

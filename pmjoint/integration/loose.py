@@ -4,12 +4,11 @@ Sites that suit one value of it then put the nodes far off at another. So these 
 hazards, and a dense lattice follows them instead.
 """
 
-from functools import cache
-
 import numpy as np
 
 from pmjoint.integration.modes import heavy_markers
-from pmjoint.integration.planning import thrifty
+from pmjoint.integration.planning import thrifty_orders
+from pmjoint.integration.totals import Totals
 from pmjoint.kernel.likelihood import Likelihood
 from pmjoint.kernel.translate import DENSE, Plan
 from pmjoint.quadrature.effects import N_DENSE
@@ -39,22 +38,18 @@ def loose_plan(
     most_bias: float,
 ) -> Plan | None:
     """The coarsest rules whose error has an SD of ``most_bias`` over the draws, if any has."""
-    plan = rough_plan(likelihood, orders, centre)
+    plan = rough_plan(likelihood, thrifty_orders(likelihood, orders, centre, draws), centre)
     for sign in np.unique(likelihood.units.sign):
         units = np.flatnonzero(likelihood.units.sign == sign)
         level = _coarsest(likelihood.take(units), plan.take(units), draws, most_bias)
         if level is None:
             return None
         plan.levels[units] = level
-    return thrifty(likelihood, plan, draws)
+    return plan._replace(coarsened_from=orders)
 
 
 def _coarsest(
     likelihood: Likelihood, plan: Plan, draws: np.ndarray, most_bias: float
 ) -> int | None:
-    @cache
-    def totals(level: int) -> np.ndarray:
-        return likelihood.totals(plan.at(level), draws)
-
-    levels = range(DENSE, DENSE + N_DENSE - 1)
-    return next((j for j in levels if np.std(totals(j) - totals(j + 1)) <= most_bias), None)
+    totals, levels = Totals(likelihood, plan, draws), range(DENSE, DENSE + N_DENSE - 1)
+    return next((j for j in levels if np.std(totals.at(j) - totals.at(j + 1)) <= most_bias), None)

@@ -1,32 +1,32 @@
-"""Choose between sampling and integrating the effects, and check the choice against the posterior."""
+"""Choose between sampling and integrating the effects, and choose the rules."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from pmjoint.errors import SpecError
+from pmjoint.integration.refining import FINEST_MIXTURE, MIXTURE_STEP, raised
 from pmjoint.integration.tails import adapted_plan, calibrated, has_far_modes
-from pmjoint.integration.totals import WIDE_LATTICE, Trial, is_safe, lattice_level
-from pmjoint.kernel.likelihood import NONE, Likelihood, gradient, much_finer, pointwise
-from pmjoint.kernel.program import Program, work
-from pmjoint.kernel.translate import BARE, DENSE, FAINT, LATTICE, SAMPLED, Plan
-from pmjoint.quadrature.effects import N_DENSE, n_lattices, n_rules
+from pmjoint.integration.tilting import tilted_plan
+from pmjoint.integration.totals import WIDE_LATTICE, Totals, Trial, is_safe, lattice_level
+from pmjoint.kernel.cost import work
+from pmjoint.kernel.likelihood import NONE, Likelihood, gradient
+from pmjoint.kernel.program import Program
+from pmjoint.kernel.translate import BARE, FAINT, LATTICE, SAMPLED, Plan
+from pmjoint.quadrature.effects import MOST_GRIDDED
 from pmjoint.quadrature.rules import ORDERS
 
 Method = Literal["auto", "sampled", "integrated"]
 
-MAX_INTEGRATED_EFFECTS = 3
 MAX_BIAS = 0.05
 """The most that quadrature may move a posterior mean, in posterior SDs."""
+_TIME_BIAS, _MIXTURE_BIAS = MAX_BIAS / 10, MAX_BIAS / 2
 # Gradients for an effective draw, and the cycles that each costs outside the kernel, as measured.
-_INTEGRATED_STEPS, _SAMPLED_STEPS, _OVERHEAD = 3.5, 5.0, 1.2e5
-# A mixture's rule is checked against one this many levels finer: the next may have the same nodes.
-_MIXTURE_STEP = 2
-_FINEST_MIXTURE = 6  # a gradient keeps every term at every node
-_MIXTURE_BIAS = MAX_BIAS / 2
+_INTEGRATED_STEPS, _SAMPLED_STEPS, _OVERHEAD = 7.0, 20.0, 1.6e5
 _BIAS_POINTS = 6
-_MANY_SUBJECTS = 3_000
-_DEAR_LEVEL = 2  # from here on a lattice may have fewer nodes
+_MANY_SUBJECTS, _TILTED_SUBJECTS = 3_000, 1_000
+_TIMED_SUBJECTS = 2_000  # on whom coarser time grids are tried
+_DEAR_LATTICE = LATTICE + 2
+_DEAR_LEVEL = 1  # from here on a staggered lattice may have fewer nodes
 
 
 def make_plan(
@@ -44,110 +44,128 @@ def make_plan(
     ``root``, a square root of the posterior covariance, it integrates everyone if that is faster.
     ``far_points`` lie outside the posterior.
     """
-    design, n = likelihood.design, len(likelihood.cohort)
-    q = design.n_effects
-    sited = adapted_plan(likelihood, likelihood.orders(points), centre, 0)
-    # Errors of this size in every subject, all of one sign, would move a mean by 0.02 SD or so.
-    tolerance = 0.02 / np.sqrt(max(n, 4_000)) / strict
-    if sited.sites is None and method != "sampled":  # no hazard reads the effects
-        return likelihood.levels(sited, points, tolerance)[0]
-    if method == "integrated" and q > MAX_INTEGRATED_EFFECTS:
-        raise SpecError(
-            f'effects="integrated" is for up to {MAX_INTEGRATED_EFFECTS} random effects, and this '
-            f'model has {q}. Use effects="auto".'
-        )
-
+    n, accurate = len(likelihood.cohort), likelihood.orders(points)
     spread = points if root is None else np.r_[points, _around(centre, root)]
     # In a large cohort even the far points are so close that they tell nothing new.
     far = points[:0] if far_points is None or n > _MANY_SUBJECTS else far_points
-    trial = Trial(spread, far, tolerance)
-    is_divisor = likelihood.units.sign < 0
-    sampled_levels = np.where(is_divisor, BARE, SAMPLED)
-    if is_divisor.any() and sited.sites is not None:
-        divisors = np.flatnonzero(is_divisor)
-        cheaper = [FAINT, BARE] if sited.mixtures is None and q <= MAX_INTEGRATED_EFFECTS else []
-        level, is_found = lattice_level(
-            likelihood.take(divisors), sited.take(divisors), trial, cheaper
-        )
-        # If no rule holds at the pilot's points, those are more likely at fault. Draws will tell.
-        is_doubtful = not is_found and root is not None
-        sampled_levels[divisors] = min(level, WIDE_LATTICE) if is_doubtful else level
+    # Errors of this size in every subject, all of one sign, would move a mean by 0.02 SD or so.
+    trial = Trial(spread, far, 0.02 / np.sqrt(max(n, 4_000)) / strict)
+    orders = accurate
+    if method != "sampled":
+        orders = thrifty_orders(likelihood, accurate, centre, spread, _TIME_BIAS / strict**0.5)
+    sited = adapted_plan(likelihood, orders, centre, 0)
+    plan = _Planner(likelihood, sited, centre, points, root, trial, strict).plan(method)
+    return plan._replace(coarsened_from=accurate)
 
-    def integrate(units: np.ndarray) -> tuple[Plan, bool]:
-        """A plan that integrates those units too, and whether it is as accurate as was asked."""
-        plan = sited._replace(levels=sampled_levels)
+
+class _Planner(NamedTuple):
+    likelihood: Likelihood
+    sited: Plan
+    centre: np.ndarray
+    points: np.ndarray
+    root: np.ndarray | None
+    trial: Trial
+    strict: float
+
+    def plan(self, method: Method) -> Plan:
+        likelihood, sited = self.likelihood, self.sited
+        if sited.sites is None and method != "sampled":  # no hazard reads the effects
+            return likelihood.plan(sited.orders, BARE)
+        is_large = len(likelihood.cohort) > _TILTED_SUBJECTS or likelihood.design.n_effects > 2
+        if method != "sampled" and is_large and (tilted := self._tilted()):
+            return tilted
+        subjects, start = np.flatnonzero(likelihood.units.sign > 0), self._with_divisors()
+        if method == "integrated":
+            return self._integrating(start, subjects)[0]
+        is_stuck = np.zeros(len(subjects), bool)
+        if sited.mixtures is not None and method == "auto":
+            is_stuck = has_far_modes(sited.mixtures)[subjects]
+        sampled = self._integrating(start, subjects[is_stuck])[0]
+        if method == "sampled" or likelihood.design.n_effects > MOST_GRIDDED or self.root is None:
+            return sampled
+        most_cycles = self._sampled_cycles(sampled, self.root) / _INTEGRATED_STEPS
+        cheapest = likelihood.plan(sited.orders, FAINT) if sited.mixtures is None else sited
+        if gradient_cycles(likelihood.program(cheapest), 0) > most_cycles:
+            return sampled
+        integrated, is_accurate = self._integrating(start, subjects)
+        # In a small cohort a tilt is less safe, so it is tried only in place of dear lattices.
+        is_dear = np.median(integrated.levels) >= _DEAR_LATTICE
+        if is_dear and not is_large and (tilted := self._tilted()):
+            integrated, is_accurate = tilted, True
+        is_faster = gradient_cycles(likelihood.program(integrated), 0) < most_cycles
+        return integrated if is_accurate and is_faster else sampled
+
+    def _tilted(self) -> Plan | None:
+        if self.root is None or self.sited.mixtures is not None:
+            return None
+        return tilted_plan(self.likelihood, self.sited, self.centre, self.root, self.trial)
+
+    def _with_divisors(self) -> Plan:
+        """Every subject sampled, and rules for the chances of reaching entry."""
+        likelihood, sited = self.likelihood, self.sited
+        divisors = np.flatnonzero(likelihood.units.sign < 0)
+        levels = np.where(likelihood.units.sign < 0, BARE, SAMPLED)
+        if len(divisors) and sited.sites is not None:
+            unsited = [FAINT, BARE] if likelihood.design.n_effects <= MOST_GRIDDED else [BARE]
+            totals = Totals(likelihood.take(divisors), sited.take(divisors), self.trial.all_points)
+            cheaper = unsited if sited.mixtures is None else []
+            level, is_found = lattice_level(totals, self.trial, cheaper)
+            # If no rule holds at the pilot's points, those are more likely at fault. Draws will tell.
+            is_doubtful = not is_found and self.root is not None
+            levels[divisors] = min(level, WIDE_LATTICE) if is_doubtful else level
+        return sited._replace(levels=levels)
+
+    def _integrating(self, plan: Plan, units: np.ndarray) -> tuple[Plan, bool]:
+        """``plan`` with those units integrated too, and whether it is as accurate as was asked."""
         if not len(units):
             return plan._replace(mixtures=None, corrections=None), True
-        some, own = likelihood.take(units), sited.take(units)
+        some, own = self.likelihood.take(units), self.sited.take(units)
         if own.mixtures is None:
-            own, is_accurate = _levels(some, own, points, trial, strict)
-        else:
-            # Beside sampled subjects, one block of fine rules would cost more than all the rest.
-            finest = _FINEST_MIXTURE - 2 * (len(units) < n and strict == 1)
-            bias = _MIXTURE_BIAS / strict
-            own, is_accurate = _mixture_levels(some, own, centre, points, root, bias, finest)
-            for _ in range(2):
-                finer = raised(own, q, _MIXTURE_STEP)
-                if is_safe(some, own, finer, far):
-                    break
-                own = finer
+            own, is_accurate = _levels(some, own, self.points, self.trial, self.strict)
+            return _with_part(plan, units, own), is_accurate
+        # Beside sampled subjects, one block of fine rules would cost more than all the rest.
+        finest = FINEST_MIXTURE - 2 * (len(units) < len(some.cohort) and self.strict == 1)
+        bias = _MIXTURE_BIAS / self.strict
+        own, is_accurate = _mixture_levels(
+            some, own, self.centre, self.points, self.root, bias, finest
+        )
+        for _ in range(2):
+            finer = raised(own, some.design.n_effects, MIXTURE_STEP)
+            if is_safe(some, own, finer, self.trial.far_points):
+                break
+            own = finer
         return _with_part(plan, units, own), is_accurate
 
-    subjects = np.flatnonzero(~is_divisor)
-    if method == "integrated":
-        return thrifty(likelihood, integrate(subjects)[0], spread)
-    is_stuck = np.zeros(len(subjects), bool)
-    if sited.mixtures is not None and method == "auto":
-        is_stuck = has_far_modes(sited.mixtures)[subjects]
-    sampled = integrate(subjects[is_stuck])[0]
-    if method == "sampled" or q > MAX_INTEGRATED_EFFECTS or root is None:
-        return thrifty(likelihood, sampled, spread)
-
-    def cost(plan: Plan) -> float:
-        return _INTEGRATED_STEPS * gradient_cycles(likelihood.program(plan), 0)
-
-    program = likelihood.program(sampled)
-    steps = _SAMPLED_STEPS * _coupling(likelihood, program, centre, root) ** 1.5
-    sampled_cost = steps * gradient_cycles(program, n * q)
-    cheapest = likelihood.plan(sited.orders, FAINT) if sited.mixtures is None else sited
-    if cost(cheapest) <= sampled_cost:
-        integrated, accurate = integrate(subjects)
-        if accurate and cost(integrated) < sampled_cost:
-            return thrifty(likelihood, integrated, spread)
-    return thrifty(likelihood, sampled, spread)
+    def _sampled_cycles(self, plan: Plan, root: np.ndarray) -> float:
+        """For an effective draw."""
+        likelihood = self.likelihood
+        program = likelihood.program(plan)
+        steps = _SAMPLED_STEPS * _coupling(likelihood, program, self.centre, root) ** 1.5
+        return steps * gradient_cycles(
+            program, len(likelihood.cohort) * likelihood.design.n_effects
+        )
 
 
-def thrifty(likelihood: Likelihood, plan: Plan, points: np.ndarray) -> Plan:
-    """Coarser time grids, if a plan needs its finest lattices and they do not move the posterior."""
-    if plan.levels.max() < WIDE_LATTICE or likelihood.design.n_effects == 1:
-        return plan
-    integrated = np.flatnonzero(plan.levels != SAMPLED)
-    some, rules = likelihood.take(integrated), plan.take(integrated)
-    exact = some.totals(rules, points)
-    for order in ORDERS[2:]:
-        orders = tuple(min(order, own) for own in plan.orders)
-        totals = some.totals(rules._replace(orders=orders), points)
-        if np.std(totals - exact) <= MAX_BIAS / 10:
-            return plan._replace(orders=orders, coarsened_from=plan.orders)
-    return plan
-
-
-def raised(plan: Plan, n_effects: int, steps: int) -> Plan:
-    """The same sites, with each integrated unit's rule so many levels finer, as far as rules go."""
-    top = n_rules(n_effects) - 1 if plan.mixtures is None else _FINEST_MIXTURE
-    tops = np.where(plan.levels >= LATTICE, LATTICE + n_lattices(n_effects) - 1, top)
-    tops = np.where(plan.levels >= DENSE, DENSE + N_DENSE - 1, tops)
-    finer = np.maximum(np.minimum(np.maximum(plan.levels, 0) + steps, tops), plan.levels)
-    return plan._replace(levels=np.where(plan.levels == SAMPLED, SAMPLED, finer))
-
-
-def much_finer_plan(plan: Plan, n_effects: int) -> Plan:
-    """For when nothing says how much finer the rules must be. In one dimension nodes are cheap."""
-    finer = raised(plan, n_effects, 2)
-    if n_effects > 1 or plan.mixtures is not None or plan.sites is None:
-        return finer
-    levels = np.maximum(finer.levels, WIDE_LATTICE)
-    return finer._replace(levels=np.where(plan.levels == SAMPLED, SAMPLED, levels))
+def thrifty_orders(
+    likelihood: Likelihood,
+    orders: tuple[int, ...],
+    centre: np.ndarray,
+    points: np.ndarray,
+    most_bias: float = _TIME_BIAS,
+) -> tuple[int, ...]:
+    """The coarsest time grids whose error in the total has at most that SD over the points."""
+    if max(orders) == 1 or all(hazard.is_constant for hazard in likelihood.design.hazards):
+        return orders
+    every = -(-len(likelihood.cohort) // _TIMED_SUBJECTS)
+    some = likelihood.part(np.flatnonzero(likelihood.units.subject % every == 0))
+    plan = some.sited(orders, centre, 0)
+    exact = some.totals(plan, points)
+    for order in ORDERS[1 : ORDERS.index(max(orders))]:
+        coarser = tuple(min(order, own) for own in orders)
+        errors = some.totals(plan._replace(orders=coarser), points) - exact
+        if every * errors.std() <= most_bias:
+            return coarser
+    return orders
 
 
 def gradient_cycles(program: Program, n_sampled: int) -> float:
@@ -163,6 +181,10 @@ def _levels(
     likelihood: Likelihood, plan: Plan, points: np.ndarray, trial: Trial, strict: float
 ) -> tuple[Plan, bool]:
     """Each unit's own Gauss-Hermite rule, or lattices if those are safer or cheaper."""
+    totals = Totals(likelihood, plan, trial.all_points)
+    if likelihood.design.n_effects > MOST_GRIDDED:
+        level, is_accurate = lattice_level(totals, trial)
+        return plan.at(level), is_accurate
     chosen, errors = likelihood.levels(plan, points, trial.tolerance)
     finer = raised(chosen, likelihood.design.n_effects, 1)
     is_sound = errors.mean() <= trial.tolerance and is_safe(
@@ -170,9 +192,9 @@ def _levels(
     )
     if is_sound and np.median(chosen.levels) < _DEAR_LEVEL:
         return chosen, True
-    level, is_accurate = lattice_level(likelihood, plan, trial)
-    costs = [work(likelihood.program(rules)) for rules in (chosen, plan.at(level))]
-    if is_sound and not (is_accurate and costs[1] < costs[0]):
+    level, is_accurate = lattice_level(totals, trial)
+    is_cheaper = work(totals.program(level)) < work(likelihood.program(chosen))
+    if is_sound and not (is_accurate and is_cheaper):
         return chosen, True
     # A run that asked for stricter rules did not go as far as the next one will. In one dimension
     # a spare level costs little.
@@ -200,7 +222,7 @@ def _mixture_levels(
     # The first tolerance would do if units erred independently. The total's slope says if they do.
     for tolerance in bias / np.sqrt(max(likelihood.units.count, 4)) / 2.0 ** np.arange(4):
         chosen = calibrated(likelihood, plan, points, tolerance, finest=finest)[0]
-        finer = plan._replace(levels=np.maximum(chosen.levels + _MIXTURE_STEP, 4))
+        finer = plan._replace(levels=np.maximum(chosen.levels + MIXTURE_STEP, 4))
         if np.linalg.norm(slope(finer) - slope(chosen)) <= bias:
             return chosen, True
     return chosen, False
@@ -242,32 +264,3 @@ def _coupling(
 
 def method_of(plan: Plan) -> Method:
     return "sampled" if (plan.levels == SAMPLED).any() else "integrated"
-
-
-def quadrature_bias(
-    likelihood: Likelihood, plan: Plan, program: Program, points: np.ndarray
-) -> float:
-    """A bound on how far quadrature has moved any posterior mean, in posterior SDs.
-
-    It is the SD, over posterior draws, of the change in the log density under finer rules: to first
-    order the bias is the covariance with that change.
-    """
-    q, count = likelihood.design.n_effects, likelihood.units.count
-    levels = plan.levels
-    if plan.sites is not None:
-        levels = raised(plan, q, 1).levels
-        if plan.mixtures is not None:
-            levels = np.where(plan.levels >= LATTICE, levels, plan.levels + _MIXTURE_STEP)
-        # The finest rule can only be compared with the one before it.
-        levels = np.where(plan.levels == SAMPLED, SAMPLED, levels - (levels == plan.levels))
-    orders = tuple(map(much_finer, plan.orders))
-    finer = likelihood.program(plan._replace(orders=orders, levels=levels))
-    rng, offsets = np.random.default_rng(0), likelihood.unit_offsets(likelihood.offsets)
-    changes = []
-    for point in points:
-        effects = rng.standard_normal((len(likelihood.cohort), q))
-        coarse, fine = (
-            pointwise(p, count, point, effects, offsets).density for p in (program, finer)
-        )
-        changes.append((fine - coarse) @ likelihood.units.sign)
-    return float(np.std(changes, ddof=1))

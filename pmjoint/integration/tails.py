@@ -16,9 +16,9 @@ from pmjoint.integration.modes import (
     heavy_markers,
     whitening,
 )
-from pmjoint.kernel import evaluation
-from pmjoint.kernel.likelihood import DENSITY, NONE, SCORE, Likelihood
+from pmjoint.kernel.likelihood import DENSITY, SCORE, Likelihood, node_shares
 from pmjoint.kernel.translate import SAMPLED, Plan
+from pmjoint.parallel import each
 from pmjoint.quadrature.mixtures import Mixtures, budgets
 
 _EM_LEVELS = (2, 3, 4, 4)
@@ -42,17 +42,17 @@ def adapted_plan(
     if not heavy_markers(likelihood.design):
         return likelihood.sited(orders, parameters, level)
     parts = map(likelihood.part, _batches(np.arange(likelihood.units.count), _UNITS_AT_ONCE))
-    return join_plans([_fitted(part, orders, parameters) for part in parts]).at(level)
+    return join_plans(each(lambda part: _fitted(part, orders, parameters), parts)).at(level)
 
 
 def join_plans(plans: list[Plan]) -> Plan:
-    """Plans that have mixtures and corrections, for their units end to end."""
-    mixtures = [plan.mixtures for plan in plans]
+    """Plans that have sites and corrections, for their units end to end."""
+    mixtures = [plan.mixtures for plan in plans if plan.mixtures is not None]
     return Plan(
         plans[0].orders,
         np.concatenate([plan.levels for plan in plans]),
         np.concatenate([plan.sites for plan in plans]),
-        Mixtures(*map(np.concatenate, zip(*mixtures, strict=True))),
+        Mixtures(*map(np.concatenate, zip(*mixtures, strict=True))) if mixtures else None,
         np.concatenate([plan.corrections for plan in plans]),
     )
 
@@ -98,23 +98,16 @@ def _fitted(likelihood: Likelihood, orders: tuple[int, ...], parameters: np.ndar
     # The modes and the Gaussian part stay, however light: other parameters may give them weight.
     stays = np.zeros(mixtures.weights.shape, bool)
     stays[:, :MOST_MODES], stays[:, -1] = modes.masses > 0, True
+    offsets = likelihood.unit_offsets(likelihood.offsets)
     for level in _EM_LEVELS:
         plan = plan.at(level)._replace(mixtures=mixtures)
-        shares = _shares(likelihood, plan, parameters, mixtures.node_counts(plan.levels).max())
+        n_nodes = mixtures.node_counts(plan.levels).max()
+        shares = node_shares(likelihood.program(plan), parameters, offsets, n_nodes)
         weights, means, covariances = mixtures.moments(plan.levels, shares)
         means[:, -1], covariances[:, -1] = mixtures.means[:, -1], mixtures.covariances[:, -1]
         weights = np.maximum(weights, _LEAST_WEIGHT) * (stays | (weights > _NEGLIGIBLE))
         mixtures = Mixtures.of(weights, means, covariances)
     return plan._replace(mixtures=mixtures, corrections=np.zeros(likelihood.units.count))
-
-
-def _shares(likelihood: Likelihood, plan: Plan, parameters: np.ndarray, n_nodes: int) -> np.ndarray:
-    """(unit, node): each node's share of its unit's integral."""
-    count, offsets = likelihood.units.count, likelihood.unit_offsets(likelihood.offsets)
-    shares, program = np.empty((count, n_nodes)), likelihood.program(plan)
-    inputs = np.array(parameters, float), NONE, offsets
-    evaluation.evaluate(evaluation.SHARES, *inputs, *program, np.empty(0), NONE, shares, NONE)
-    return shares
 
 
 def choose_levels(

@@ -6,12 +6,12 @@ staggered lattices they cancel instead.
 """
 
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from pmjoint.kernel.likelihood import Likelihood
+from pmjoint.kernel.program import Program
 from pmjoint.kernel.translate import LATTICE, Plan
 from pmjoint.quadrature.effects import n_lattices
 
@@ -28,24 +28,44 @@ class Trial(NamedTuple):
     far_points: np.ndarray
     tolerance: float
 
+    @property
+    def all_points(self) -> np.ndarray:
+        return np.r_[self.points, self.far_points]
 
-def lattice_level(
-    likelihood: Likelihood, plan: Plan, trial: Trial, cheaper: Sequence[int] = ()
-) -> tuple[int, bool]:
-    """The coarsest level for all units, and whether it is accurate. ``cheaper`` ones go first."""
-    plain, n_near = plan._replace(mixtures=None), len(trial.points)
+
+class Totals:
+    """The log likelihood at some ``points``, with all units at one level. Each is found once."""
+
+    def __init__(self, likelihood: Likelihood, plan: Plan, points: np.ndarray) -> None:
+        self.likelihood, self.points = likelihood, points
+        self._plan = plan._replace(mixtures=None)
+        self._found: dict[int, np.ndarray] = {}
+        self._programs: dict[int, Program] = {}
+
+    def program(self, level: int) -> Program:
+        if level not in self._programs:
+            self._programs[level] = self.likelihood.program(self._plan.at(level))
+        return self._programs[level]
+
+    def at(self, level: int) -> np.ndarray:
+        if level not in self._found:
+            self._found[level] = self.likelihood.totals_of(self.program(level), self.points)
+        return self._found[level]
+
+
+def lattice_level(totals: Totals, trial: Trial, cheaper: Sequence[int] = ()) -> tuple[int, bool]:
+    """The coarsest level for all units, and whether it is accurate. ``cheaper`` ones go first.
+
+    ``totals`` are at the trial's points, and then its far ones.
+    """
+    likelihood, n_near = totals.likelihood, len(trial.points)
     lattices = range(LATTICE, LATTICE + n_lattices(likelihood.design.n_effects))
-
-    @cache
-    def totals(level: int) -> np.ndarray:
-        return likelihood.values(plain.at(level), np.r_[trial.points, trial.far_points]).sum(axis=1)
-
     for level in [*cheaper, *lattices[:-1]]:
-        near, far = np.split(totals(level) - totals(max(level + 1, LATTICE)), [n_near])
+        near, far = np.split(totals.at(level) - totals.at(max(level + 1, LATTICE)), [n_near])
         is_close = abs(near.mean()) <= trial.tolerance * likelihood.units.count
         # A wide lattice is needed only for a skewed integrand, whose far points are mostly absurd.
         is_wide = level >= WIDE_LATTICE
-        if near.std() <= _MOST_BIAS and (is_wide or (is_close and _are_small(far))):
+        if near.std() <= _MOST_BIAS and (is_wide or (is_close and are_small(far))):
             return level, True
     return lattices[-1], False
 
@@ -54,10 +74,10 @@ def is_safe(likelihood: Likelihood, plan: Plan, finer: Plan, far_points: np.ndar
     """Whether the total holds outside the posterior too."""
     if not len(far_points):
         return True
-    coarse, fine = (likelihood.values(rules, far_points).sum(axis=1) for rules in (plan, finer))
-    return _are_small(coarse - fine)
+    coarse, fine = (likelihood.totals(rules, far_points) for rules in (plan, finer))
+    return are_small(coarse - fine)
 
 
-def _are_small(errors: np.ndarray) -> bool:
+def are_small(errors: np.ndarray) -> bool:
     """Bar the worst, since some far points are absurd."""
     return int((np.abs(errors) > _MOST_FAR_ERROR).sum()) <= len(errors) // 8

@@ -60,15 +60,11 @@ def _full(value: float) -> Any:
     return _DOUBLES([float(value)] * WIDTH)
 
 
-def _polynomial(builder: Any, x: Any, coefficients: Any) -> Any:
-    """By Estrin's scheme. Each of Horner's steps would wait for the last, and that sets the pace."""
-    terms = [_full(coefficient) for coefficient in coefficients]
-    while len(terms) > 1:
-        pairs = zip(terms[::2], terms[1::2], strict=False)
-        odd_one = terms[len(terms) // 2 * 2 :]
-        terms = [_call(builder, "fmuladd", high, x, low) for low, high in pairs] + odd_one
-        x = builder.fmul(x, x)
-    return terms[0]
+def _horner(builder: Any, x: Any, coefficients: Any) -> Any:
+    result = _full(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        result = _call(builder, "fmuladd", result, x, _full(coefficient))
+    return result
 
 
 def _larger(builder: Any, a: Any, b: Any) -> Any:
@@ -102,7 +98,7 @@ def _exp(builder: Any, x: Any) -> Any:
     shifted = _call(builder, "fmuladd", x, _full(1 / _LOG2), _full(_ROUNDER))
     rest = _call(builder, "fmuladd", builder.fsub(shifted, _full(_ROUNDER)), _full(-_LOG2), x)
     power = builder.shl(builder.bitcast(shifted, _INTEGERS), _INTEGERS([52] * WIDTH))
-    return builder.fmul(_polynomial(builder, rest, _EXP_SERIES), builder.bitcast(power, _DOUBLES))
+    return builder.fmul(_horner(builder, rest, _EXP_SERIES), builder.bitcast(power, _DOUBLES))
 
 
 def _log(builder: Any, x: Any) -> Any:
@@ -116,7 +112,7 @@ def _log(builder: Any, x: Any) -> Any:
     fraction = builder.and_(moved, _INTEGERS([2**52 - 1] * WIDTH))
     m = builder.bitcast(builder.add(fraction, bits(0.5**0.5)), _DOUBLES)
     s = builder.fdiv(builder.fsub(m, _full(1)), builder.fadd(m, _full(1)))
-    series = builder.fmul(s, _polynomial(builder, builder.fmul(s, s), _ATANH_SERIES))
+    series = builder.fmul(s, _horner(builder, builder.fmul(s, s), _ATANH_SERIES))
     result = _call(builder, "fmuladd", power, _full(_LOG2), series)
     valid = builder.and_(
         builder.fcmp_ordered(">", x, _full(0)), builder.fcmp_ordered("<", x, _full(math.inf))
@@ -126,7 +122,7 @@ def _log(builder: Any, x: Any) -> Any:
 
 def _erfcx(builder: Any, x: Any) -> Any:
     share = builder.fdiv(_full(_ERFCX_KNEE), builder.fadd(x, _full(_ERFCX_KNEE)))
-    return builder.fmul(share, _polynomial(builder, builder.fsub(share, _full(0.5)), _ERFCX_SERIES))
+    return builder.fmul(share, _horner(builder, builder.fsub(share, _full(0.5)), _ERFCX_SERIES))
 
 
 def _elementwise(emit: Callable, arity: int) -> Any:

@@ -1,7 +1,8 @@
 """Call the kernel from Python, and find how finely a likelihood must be integrated."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.model import Design
 from pmjoint.kernel import evaluation
-from pmjoint.kernel.program import Program
+from pmjoint.kernel.program import Part, Program
 from pmjoint.kernel.sites import find_sites
 from pmjoint.kernel.translate import (
     BARE,
@@ -21,6 +22,7 @@ from pmjoint.kernel.translate import (
     translate_hazard,
 )
 from pmjoint.kernel.units import Units
+from pmjoint.parallel import each, n_cores
 from pmjoint.quadrature.effects import n_rules
 from pmjoint.quadrature.rules import ORDERS
 
@@ -29,6 +31,10 @@ HAZARD_TOLERANCE = 1e-6
 DENSITY, SCORE = 0, 1
 NONE = np.empty((0, 0))
 _CHECKED_UNITS = 1_000
+# The most units in a part. A unit is light if it has one term for each cause, and no others.
+_LIGHT_UNITS, _HEAVY_UNITS = 8_192, 2_048
+_MOST_VALUES = 10_000_000  # held at once
+_SERIAL_EVALUATIONS = 20_000  # units × points, below which starting threads would not pay
 
 
 class Pointwise(NamedTuple):
@@ -46,6 +52,11 @@ def _c(array: np.ndarray) -> np.ndarray:
     )
 
 
+def _each_part[Result](function: Callable[[Part], Result], program: Program) -> list[Result]:
+    """A lone part is called directly, since a small one takes only microseconds."""
+    return [function(program[0])] if len(program) == 1 else each(function, program)
+
+
 def pointwise(
     program: Program,
     count: int,
@@ -56,21 +67,71 @@ def pointwise(
 ) -> Pointwise:
     """Each unit's log density and score. Sampled units take ``effects`` (e), and give back b."""
     out, drawn = np.empty((count, 2)), np.empty(effects.shape)
-    inputs = (_c(parameters), _c(effects), _c(offsets))
-    evaluation.evaluate(mode, *inputs, *program, np.empty(0), out, drawn, NONE)
+    parameters, effects, offsets = _c(parameters), _c(effects), _c(offsets)
+
+    def fill(part: Part) -> None:
+        at, buffers = part
+        inputs = parameters, effects[at], offsets[at]
+        evaluation.evaluate(mode, *inputs, *buffers, np.empty(0), out[at], drawn[at], NONE)
+
+    _each_part(fill, program)
     return Pointwise(out[:, DENSITY], out[:, SCORE], drawn)
+
+
+def node_shares(
+    program: Program, parameters: np.ndarray, offsets: np.ndarray, n_nodes: int
+) -> np.ndarray:
+    """(unit, node): each node's share of its unit's integral."""
+    shares = np.empty((program[-1].units.stop, n_nodes))
+
+    def fill(part: Part) -> None:
+        at, buffers = part
+        inputs = _c(parameters), NONE, _c(offsets[at])
+        evaluation.evaluate(
+            evaluation.SHARES, *inputs, *buffers, np.empty(0), NONE, shares[at], NONE
+        )
+
+    _each_part(fill, program)
+    return shares
 
 
 def gradient(
     program: Program, parameters: np.ndarray, effects: np.ndarray = NONE, offsets: np.ndarray = NONE
 ) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
     """The total log density, and its gradient in each input."""
-    inputs = (_c(parameters), _c(effects), _c(offsets))
-    d_parameters, d_effects, d_offsets = (np.empty(array.shape) for array in inputs)
-    density = evaluation.evaluate(
-        evaluation.GRADIENT, *inputs, *program, d_parameters, NONE, d_effects, d_offsets
-    )
-    return density, d_parameters, d_effects, d_offsets
+    parameters, effects, offsets = _c(parameters), _c(effects), _c(offsets)
+    d_effects, d_offsets = np.empty(effects.shape), np.empty(offsets.shape)
+
+    def differentiate(part: Part) -> tuple[float, np.ndarray]:
+        (at, buffers), slopes = part, np.empty(parameters.shape)
+        inputs, outputs = (parameters, effects[at], offsets[at]), (d_effects[at], d_offsets[at])
+        density = evaluation.evaluate(
+            evaluation.GRADIENT, *inputs, *buffers, slopes, NONE, *outputs
+        )
+        return density, slopes
+
+    densities, slopes = zip(*_each_part(differentiate, program), strict=True)
+    return sum(densities), sum(slopes[1:], slopes[0]), d_effects, d_offsets
+
+
+def at_points(
+    program: Program, points: np.ndarray, offsets: np.ndarray = NONE, column: int = DENSITY
+) -> np.ndarray:
+    """(point, unit), with the effects integrated out."""
+    count, points, offsets = program[-1].units.stop, _c(points), _c(offsets)
+    values = np.empty((len(points), count))
+
+    def fill(task: tuple[Part, np.ndarray]) -> None:
+        (at, buffers), rows = task
+        out = np.empty((at.stop - at.start, 2))
+        for row in rows:
+            inputs = points[row], NONE, offsets[at]
+            evaluation.evaluate(evaluation.VALUE, *inputs, *buffers, np.empty(0), out, NONE, NONE)
+            values[row, at] = out[:, column]
+
+    n_batches = 1 if values.size < _SERIAL_EVALUATIONS else -(-n_cores() // len(program))
+    each(fill, product(program, np.array_split(np.arange(len(points)), n_batches)))
+    return values
 
 
 class Likelihood(NamedTuple):
@@ -93,7 +154,23 @@ class Likelihood(NamedTuple):
         return Likelihood(self.design, cohort, units._replace(subject=renumbered), offsets)
 
     def program(self, plan: Plan) -> Program:
-        return translate(self.design, self.cohort, self.units, plan, bool(self.offsets.size))
+        def write(at: slice) -> Part:
+            is_whole = at.stop - at.start == self.units.count
+            some = self if is_whole else self.part(np.arange(at.start, at.stop))
+            own = plan.take(at)._replace(tilt=None if at.start else plan.tilt)
+            return Part(at, translate(*some[:3], own, bool(self.offsets.size)))
+
+        return each(write, self._runs())
+
+    def _runs(self) -> list[slice]:
+        """Of about equal length. The user's added terms come as one array, so need a single run."""
+        design, count = self.design, self.units.count
+        is_light = all(marker.is_gaussian for marker in design.markers) and all(
+            hazard.is_constant for hazard in design.hazards
+        )
+        most = count if self.offsets.size else _LIGHT_UNITS if is_light else _HEAVY_UNITS
+        ends = np.linspace(0, count, 1 + -(-count // most)).astype(int).tolist()
+        return [slice(start, stop) for start, stop in pairwise(ends)]
 
     def plan(self, orders: tuple[int, ...], level: int, sites: np.ndarray | None = None) -> Plan:
         return Plan(orders, np.full(self.units.count, level), sites)
@@ -103,16 +180,18 @@ class Likelihood(NamedTuple):
 
     def values(self, plan: Plan, points: np.ndarray, column: int = DENSITY) -> np.ndarray:
         """(point, unit), with the effects integrated out."""
-        program, offsets = self.program(plan), self.unit_offsets(self.offsets)
-        return np.array(
-            [pointwise(program, self.units.count, p, NONE, offsets)[column] for p in points]
-        )
+        return at_points(self.program(plan), points, self.unit_offsets(self.offsets), column)
 
     def totals(self, plan: Plan, points: np.ndarray) -> np.ndarray:
         """The log likelihood at each point, with the effects integrated out."""
-        program, offsets = self.program(plan), self.unit_offsets(self.offsets)
-        densities = (pointwise(program, self.units.count, p, NONE, offsets).density for p in points)
-        return np.array([density @ self.units.sign for density in densities])
+        return self.totals_of(self.program(plan), points)
+
+    def totals_of(self, program: Program, points: np.ndarray) -> np.ndarray:
+        offsets = self.unit_offsets(self.offsets)
+        batches = np.array_split(points, -(-len(points) * self.units.count // _MOST_VALUES))
+        return np.concatenate(
+            [at_points(program, batch, offsets) @ self.units.sign for batch in batches]
+        )
 
     def sites(
         self, program: Program, parameters: np.ndarray, modes: np.ndarray = NONE
@@ -125,9 +204,13 @@ class Likelihood(NamedTuple):
         if not len(columns):
             return None
         out = np.empty((self.units.count, len(columns) * (len(columns) + 1)))
-        find_sites(
-            _c(parameters), _c(self.unit_offsets(self.offsets)), *program, columns, modes, out
-        )
+        parameters, offsets = _c(parameters), _c(self.unit_offsets(self.offsets))
+
+        def fill(part: Part) -> None:
+            at, buffers = part
+            find_sites(parameters, offsets[at], *buffers, columns, modes[at], out[at])
+
+        _each_part(fill, program)
         # A site only places the nodes, so one that overflowed can be left out.
         out[~np.isfinite(out).all(axis=1)] = 0
         return out
@@ -148,7 +231,8 @@ class Likelihood(NamedTuple):
         count, has_offsets = self.units.count, bool(self.offsets.size)
         result = np.empty((len(self.design.hazards), len(points), count))
         for k, order in enumerate(orders):
-            program = translate_hazard(self.design, self.cohort, self.units, k, order, has_offsets)
+            buffers = translate_hazard(self.design, self.cohort, self.units, k, order, has_offsets)
+            program = [Part(slice(0, count), buffers)]
             for j, point in enumerate(points):
                 added = self.unit_offsets(self.offsets if offsets is None else offsets[j])
                 found = pointwise(program, count, point, effects[j], added, evaluation.GIVEN)
@@ -159,9 +243,9 @@ class Likelihood(NamedTuple):
         """The coarsest time grids that agree with much finer ones, for effects drawn at each point."""
         rng = np.random.default_rng(0)
         count = min(self.units.count, _CHECKED_UNITS)
-        some = self.take(rng.permutation(self.units.count)[:count])
+        some = self.part(rng.permutation(self.units.count)[:count])
         plan = some.sited((5,) * len(self.design.hazards), points.mean(axis=0), SAMPLED)
-        program, offsets = some.program(plan), some.unit_offsets(self.offsets)
+        program, offsets = some.program(plan), some.unit_offsets(some.offsets)
         noise = rng.standard_normal((len(points), count, self.design.n_effects))
         scored = some._replace(units=some.units._replace(middle=some.units.start))
         effects = [
@@ -184,13 +268,13 @@ class Likelihood(NamedTuple):
                 break
         return tuple(int(order or ORDERS[-1]) for order in chosen)
 
-    def hardest(self, orders: tuple[int, ...], points: np.ndarray, count: int) -> np.ndarray:
-        """The points at which the rules for the effects disagree most, as at strong associations."""
+    def by_difficulty(self, orders: tuple[int, ...], points: np.ndarray) -> np.ndarray:
+        """The points, first those at which rules disagree most, as at strong associations."""
         sited = self.sited(orders, points.mean(axis=0), 0)
         if sited.sites is None:
-            return points[:count]
+            return points
         gaps = np.abs(self.values(sited, points) - self.values(sited.at(1), points)).sum(axis=1)
-        return points[np.argsort(-gaps)[:count]]
+        return points[np.argsort(-gaps)]
 
     def levels(self, plan: Plan, points: np.ndarray, tolerance: float) -> tuple[Plan, np.ndarray]:
         """Give each unit the coarsest rule that agrees with the next, and the error then left."""

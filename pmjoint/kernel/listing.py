@@ -24,11 +24,11 @@ def listing(program: Program, design: Design, unit: int = 0) -> str:
 
     Steps whose data is zero in that lane are left out, and so are a term's slots that are ``ZERO``.
     """
-    tables = read(program)
-    places = np.argwhere(tables.units == unit)
-    if not len(places):
-        raise IndexError(f"The program's units are 0 to {tables.units.max()}, not {unit}.")
-    index, lane = places[0]
+    if not 0 <= unit < program[-1].units.stop:
+        raise IndexError(f"The program's units are 0 to {program[-1].units.stop - 1}, not {unit}.")
+    part = next(part for part in program if unit < part.units.stop)
+    tables = read(part.buffers)
+    index, lane = np.argwhere(tables.units == unit - part.units.start)[0]
     block, names = tables.blocks[index], _slot_names(tables, design)
     shared_steps = tables.steps[: tables.header.n_shared_steps]
     own_steps = tables.steps[block.first_step : block.end_step]

@@ -53,19 +53,6 @@ class Kind(IntEnum):
     BINARY = 7  # −log(1 + e^η)
 
 
-# The time that each kind takes at one node, in hazards.
-_COSTS = {
-    Kind.HAZARD: 1.0,
-    Kind.SITE: 0.5,
-    Kind.LOG_RATE: 2.0,
-    Kind.LOG_ODDS: 3.0,
-    Kind.BETA: 12.0,
-    Kind.STUDENT: 2.0,
-    Kind.CENSORED_NORMAL: 20.0,
-    Kind.BINARY: 2.0,
-}
-
-
 def _record(*fields: str) -> np.dtype:
     return np.dtype((np.record, [(field, np.uint32) for field in fields]), align=True)
 
@@ -146,15 +133,25 @@ HEADER = _record(
 HEADER_LENGTH = HEADER.itemsize // 4
 
 
-class Program(NamedTuple):
-    """The two buffers that the kernel reads."""
+class Buffers(NamedTuple):
+    """The two arrays that the kernel reads."""
 
     reals: np.ndarray
     integers: np.ndarray
 
 
+class Part(NamedTuple):
+    """The program of a run of units, which it counts from zero. Parts can run side by side."""
+
+    units: slice
+    buffers: Buffers
+
+
+Program = list[Part]
+
+
 class Tables(NamedTuple):
-    """A program's buffers, seen as tables."""
+    """A part's buffers, seen as tables."""
 
     header: Record
     steps: np.ndarray  # of STEP
@@ -189,21 +186,6 @@ def unpack(reals: np.ndarray, integers: np.ndarray) -> Tables:
     )
 
 
-def read(program: Program) -> Tables:
+def read(buffers: Buffers) -> Tables:
     """Views of the buffers, for Python."""
-    return unpack.py_func(*program)
-
-
-def work(program: Program) -> float:
-    """Roughly the processor cycles that one gradient takes, to choose between methods."""
-    tables = read(program)
-    blocks, terms, q = tables.blocks, tables.terms, int(tables.header.n_effects)
-    n_steps = (blocks["end_step"] - blocks["first_step"]).astype(int)
-    n_terms = (blocks["end_term"] - blocks["first_term"]).astype(int)
-    once = 20 * n_steps + 40 * q**3 + 50 * q * n_terms
-
-    costs = np.array([_COSTS[kind] for kind in Kind])[terms["kind"]]
-    running = np.r_[0, np.cumsum(np.where(terms["follows"], 0, costs))]
-    hazards = running[blocks["end_term"]] - running[blocks["first_term"]]
-    at_each_node = (50 + 8 * q) * (hazards + 1)
-    return float((once + at_each_node * np.maximum(blocks["n_nodes"], 1)).sum())
+    return unpack.py_func(*buffers)

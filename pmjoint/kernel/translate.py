@@ -7,13 +7,13 @@ import numpy as np
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.model import Design
 from pmjoint.kernel.lanes import WIDTH
-from pmjoint.kernel.program import ONE, Program
+from pmjoint.kernel.program import ONE, PARAMETERS, Buffers, Function
 from pmjoint.kernel.units import Units
 from pmjoint.kernel.write_hazards import HazardWriter
 from pmjoint.kernel.write_markers import MarkerWriter, write_state
-from pmjoint.kernel.writer import Predictor, ProgramWriter
-from pmjoint.quadrature.mixtures import Mixtures
+from pmjoint.kernel.writer import SHARED, Predictor, ProgramWriter
 from pmjoint.quadrature.effects import dense_rule, effect_rule, staggered_rule
+from pmjoint.quadrature.mixtures import Mixtures
 from pmjoint.quadrature.rules import ragged, time_grid
 
 SAMPLED = -3
@@ -27,12 +27,26 @@ DENSE = 200
 _TURNS = 64
 
 
+class Tilt(NamedTuple):
+    """What a plan's total lacks beside one at the finer ``level``, near the parameters ``centre``.
+
+    With δ the distance from there, it is slope · δ + Σ curvatures × (directions @ δ)² / 2.
+    """
+
+    level: int
+    centre: np.ndarray
+    slope: np.ndarray
+    directions: np.ndarray
+    curvatures: np.ndarray
+
+
 class Plan(NamedTuple):
     """How finely to integrate: an order for each hazard, and a level and site for each unit.
 
     With ``mixtures``, each unit has nodes of its own, and its level says how many. ``corrections``
     are then added to the log densities, to cancel the part of the error that every draw shares.
     ``coarsened_from`` has the accurate orders, if ``orders`` are only good enough for the posterior.
+    A ``tilt`` is added to the first unit's log density, so only the total is then meaningful.
     """
 
     orders: tuple[int, ...]
@@ -41,6 +55,7 @@ class Plan(NamedTuple):
     mixtures: Mixtures | None = None
     corrections: np.ndarray | None = None
     coarsened_from: tuple[int, ...] | None = None
+    tilt: Tilt | None = None
 
     @property
     def accurate_orders(self) -> tuple[int, ...]:
@@ -48,9 +63,13 @@ class Plan(NamedTuple):
         return self.coarsened_from or self.orders
 
     def at(self, level: int) -> "Plan":
-        return self._replace(levels=np.full(len(self.levels), level), corrections=None)
+        return self._replace(levels=np.full(len(self.levels), level), corrections=None, tilt=None)
 
-    def take(self, index: np.ndarray) -> "Plan":
+    def untilted(self) -> "Plan":
+        """The finer plan that a tilt imitates."""
+        return self if self.tilt is None else self.at(self.tilt.level)
+
+    def take(self, index: np.ndarray | slice) -> "Plan":
         return Plan(
             self.orders,
             self.levels[index],
@@ -72,7 +91,7 @@ def site_columns(design: Design) -> np.ndarray:
 
 def translate(
     design: Design, cohort: Cohort, units: Units, plan: Plan, offsets: bool = False
-) -> Program:
+) -> Buffers:
     """With ``offsets`` the kernel takes a column for each marker, then each hazard."""
     writer = _begin(design, units, _effort(plan), offsets)
     index, blocks = writer.units, writer.blocks
@@ -91,6 +110,8 @@ def translate(
         _write_sites(writer, sited, site_columns(design), plan.sites[index[sited]])
     if plan.corrections is not None:
         writer.step(blocks, writer.constant_slot, ONE, plan.corrections[index])
+    if plan.tilt is not None:
+        _write_tilt(writer, plan.tilt, units.sign * (index == 0))
     if plan.mixtures is not None:
         has_own = (levels != SAMPLED) & (levels < LATTICE)
         _write_own_nodes(writer, blocks[has_own], plan.mixtures, plan.levels)
@@ -102,7 +123,7 @@ def translate(
 
 def translate_hazard(
     design: Design, cohort: Cohort, units: Units, cause: int, order: int, offsets: bool = False
-) -> Program:
+) -> Buffers:
     """One cause, with no visits or events. Given the effects, the score is −its cumulative hazard."""
     units = units._replace(possible=np.zeros_like(units.possible))
     writer = _begin(design, units, np.full(units.count, SAMPLED), offsets)
@@ -187,6 +208,19 @@ def _blocks(units: Units, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows.append(group[np.minimum(starts[:, None] + np.arange(WIDTH), len(group) - 1)])
         sizes.append(np.minimum(len(group) - starts, WIDTH))
     return np.concatenate(rows), np.concatenate(sizes)
+
+
+def _write_tilt(writer: ProgramWriter, tilt: Tilt, weights: np.ndarray) -> None:
+    """``weights`` (block, lane) is the sign of the unit that carries it, and zero for the others."""
+    rows = np.vstack([tilt.slope, tilt.directions])
+    shared = np.full(len(rows), SHARED)
+    distances, total = writer.slots(shared), writer.slots(shared[:1])
+    sources = PARAMETERS + np.arange(rows.shape[1])
+    writer.product(shared, distances, sources, np.repeat(rows, WIDTH, axis=0))
+    writer.step(shared, distances, ONE, -(rows @ tilt.centre)[:, None])
+    writer.step(SHARED, total, distances[:1], 1.0)
+    writer.step(SHARED, total, distances[1:], tilt.curvatures[:, None] / 2, Function.SQUARE)
+    writer.step(writer.blocks, writer.constant_slot, total, weights)
 
 
 def _write_sites(

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from pmjoint.kernel import program as pg
 from pmjoint.kernel.lanes import WIDTH
-from pmjoint.kernel.program import ONE, PARAMETERS, ZERO, Function, Kind, Program
+from pmjoint.kernel.program import ONE, PARAMETERS, ZERO, Buffers, Function, Kind
 
 Slots = int | np.ndarray
 """One slot for all rows, or one for each."""
@@ -201,7 +201,7 @@ class ProgramWriter:
         self._own_counts[blocks] = counts
         self._own_rows = nodes.reshape(-1, WIDTH)
 
-    def finish(self, rules: list[np.ndarray], rule_of: np.ndarray) -> Program:
+    def finish(self, rules: list[np.ndarray], rule_of: np.ndarray) -> Buffers:
         """Pack the buffers. A rule is (node, effects + log weight); one with no nodes samples."""
         blocks = np.zeros(len(self.blocks), pg.BLOCK)
         blocks["n_units"] = self.sizes
@@ -245,7 +245,7 @@ class ProgramWriter:
         strided = chain.from_iterable(zip(strides, rules, strict=True))
         parts = [part.ravel() for part in (data, self._own_rows, *strided)]
         reals = np.concatenate(parts, out=_aligned(sum(map(len, parts))))
-        return Program(reals, integers)
+        return Buffers(reals, integers)
 
     def _placed(self, slots: Slots) -> np.ndarray:
         """The slots' final numbers, with a block's own after the shared ones."""

@@ -19,7 +19,7 @@ from pmjoint.integration.modes import Whitening, whitening
 from pmjoint.integration.planning import Method, make_plan
 from pmjoint.integration.tails import adapted_plan
 from pmjoint.kernel.likelihood import NONE, Likelihood
-from pmjoint.kernel.translate import SAMPLED, Plan
+from pmjoint.kernel.translate import SAMPLED, Plan, site_columns
 from pmjoint.kernel.units import likelihood_units, whole
 from pmjoint.model.distributions import (
     EntrantEffects,
@@ -33,6 +33,7 @@ from pmjoint.model.graphs import Read, Tensor
 from pmjoint.model.parameters import Parameters
 from pmjoint.model.transforms import Whitened
 from pmjoint.pilot.setup import Setup
+from pmjoint.quadrature.effects import MOST_GRIDDED
 
 EFFECTS, SURVIVAL = "effects", "survival"
 _TAKEN = (EFFECTS, SURVIVAL, "chain", "draw", "subject", "outcome")
@@ -57,6 +58,11 @@ class Planned(NamedTuple):
 def plan_likelihood(setup: Setup, effects: Method, has_terms: bool) -> Planned:
     choose("effects", effects, ["auto", "sampled", "integrated"])
     design, cohort, pilot = setup.design, setup.cohort, setup.pilot
+    if effects == "integrated" and design.n_effects > MOST_GRIDDED and len(site_columns(design)):
+        raise SpecError(
+            f'effects="integrated" is for up to {MOST_GRIDDED} random effects, and this '
+            f'model has {design.n_effects}. Use effects="auto".'
+        )
     typical = np.zeros((len(cohort), len(design.slugs))) if has_terms else NONE
     likelihood = Likelihood(design, cohort, likelihood_units(design, cohort), typical)
     plan = make_plan(

@@ -20,6 +20,7 @@ from pmjoint.integration.tails import adapted_plan, choose_levels, most_demandin
 from pmjoint.kernel.likelihood import NONE, Likelihood, pointwise
 from pmjoint.kernel.translate import Plan
 from pmjoint.kernel.units import Units, between_visits, likelihood_units, whole
+from pmjoint.parallel import each, n_cores, using
 from pmjoint.posterior.fit import Fit
 from pmjoint.quadrature.rules import time_grid
 
@@ -44,6 +45,7 @@ def add_log_likelihood(
     *,
     draws: int | None = None,
     random_seed: RandomState = None,
+    cores: int | None = None,
 ) -> xr.DataTree:
     """A copy of a fit with pointwise log-likelihood groups added. The draws are not copied.
 
@@ -68,15 +70,9 @@ def add_log_likelihood(
         draws = max(MIN_DRAWS, _CHEAP // (size * cost))
     positions = fit.thinned(draws)
     coords = fit.coords(positions) | {"subject": idata["constant_data"]["subject"].to_numpy()}
-    for score in scores:
-        values = np.empty((len(coords["chain"]) * len(positions), len(cohort)))
-        plug_in = np.empty(len(cohort))
-        integrals = None if score == "conditional" else _Integrals(fit, score == "sequential")
-        for subjects in cohort.chunks(_HEAVY_CHUNK if heavy_markers(fit.design) else _CHUNK):
-            if integrals:
-                values[:, subjects] = integrals.values(subjects, positions)
-            else:
-                values[:, subjects], plug_in[subjects] = _conditional(fit, subjects, positions, rng)
+    with using(cores):
+        found, plug_in = _scored(fit, scores, positions, rng)
+    for score, values in found.items():
         if not np.isfinite(values.sum()):
             raise FitError(
                 f"The {score} log-likelihood is not finite for some draws: check convergence."
@@ -93,6 +89,31 @@ def add_log_likelihood(
     return result
 
 
+def _scored(
+    fit: Fit, scores: list[Score], positions: np.ndarray, rng: np.random.Generator
+) -> tuple[dict[Score, np.ndarray], np.ndarray]:
+    """Each score (draw, subject), and the conditional one at DIC's plug-in."""
+    cohort = fit.cohort
+    found = {score: np.empty((fit.shape[0] * len(positions), len(cohort))) for score in scores}
+    plug_in = np.empty(len(cohort))
+    chunks = cohort.chunks(_HEAVY_CHUNK if heavy_markers(fit.design) else _CHUNK)
+    streams = rng.spawn(len(chunks))
+    integrals = _Integrals(fit) if set(scores) - {"conditional"} else None
+
+    def fill(task: tuple[Score, int]) -> None:
+        score, chunk = task
+        subjects, values = chunks[chunk], found[score]
+        at = slice(subjects[0], subjects[-1] + 1)
+        if integrals is None or score == "conditional":
+            values[:, at], plug_in[at] = _conditional(fit, subjects, positions, streams[chunk])
+        else:
+            values[:, at] = integrals.values(subjects, positions, score == "sequential")
+
+    tasks = [(score, j) for score in found for j, chunk in enumerate(chunks) if len(chunk)]
+    each(fill, tasks, "Scoring subjects")
+    return found, plug_in
+
+
 def subject_likelihood(
     fit: Fit, subjects: np.ndarray, units: Callable[[Design, Cohort], Units]
 ) -> Likelihood:
@@ -105,8 +126,8 @@ def subject_likelihood(
 class _Integrals:
     """The sequential or joint score, on nodes that suit even the fit's most demanding draws."""
 
-    def __init__(self, fit: Fit, sequential: bool) -> None:
-        self.fit, self.sequential, n = fit, sequential, len(fit.cohort)
+    def __init__(self, fit: Fit) -> None:
+        self.fit, n = fit, len(fit.cohort)
         chosen = np.unique(np.linspace(0, n - 1, _TRIED_SUBJECTS).astype(int))
         some, tried = (
             subject_likelihood(fit, chosen, whole),
@@ -117,7 +138,8 @@ class _Integrals:
             # A corrected rule errs by what varies between draws, which takes more to see.
             self.points = np.r_[most_demanding(some, fit.orders, tried, 8), fit.spread(4)]
         else:
-            self.points = np.r_[some.hardest(fit.orders, tried, 3), fit.spread(2)]
+            ranked = some.by_difficulty(fit.orders, tried)
+            self.points = np.r_[ranked[:3], ranked[-1:], fit.spread(2)]
         self.orders = fit.orders
         if (
             max(fit.orders) > 1
@@ -128,40 +150,36 @@ class _Integrals:
             # Neighbouring rules understate the error, and a few draws understate the worst one's.
             self.tolerance /= 2.5 if self.heavy else 5
         # Quasi-random nodes' errors fall slowly, but tend to cancel.
-        self.own_tolerance = self.tolerance * (5 if many else 1)
+        self.tolerance *= 5 if many else 1
 
-    def _plan(self, subjects: np.ndarray) -> tuple[Likelihood, Plan, np.ndarray]:
-        units = between_visits if self.sequential else likelihood_units
-        likelihood = subject_likelihood(self.fit, subjects, units)
-        if self.heavy and self.sequential:
-            return plan_heavy_stretches(
-                likelihood,
-                self.orders,
-                self.fit.centre,
-                self.points,
-                self.tolerance,
-                self.own_tolerance,
-            )
-        sited = adapted_plan(likelihood, self.orders, self.fit.centre, 0)
-        if self.sequential:
-            return plan_stretches(
-                likelihood, sited, self.fit.centre, self.points, self.tolerance, self.own_tolerance
-            )
-        plan = choose_levels(likelihood, sited, self.points, self.own_tolerance)[0]
+    def _plan(self, subjects: np.ndarray, sequential: bool) -> tuple[Likelihood, Plan, np.ndarray]:
+        units = between_visits if sequential else likelihood_units
+        likelihood, centre = subject_likelihood(self.fit, subjects, units), self.fit.centre
+        if sequential:
+            planner = plan_heavy_stretches if self.heavy else plan_stretches
+            return planner(likelihood, self.orders, centre, self.points, self.tolerance)
+        sited = adapted_plan(likelihood, self.orders, centre, 0)
+        plan = choose_levels(likelihood, sited, self.points, self.tolerance)[0]
         return likelihood, plan, np.zeros(likelihood.units.count, bool)
 
-    def values(self, subjects: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    def values(self, subjects: np.ndarray, positions: np.ndarray, sequential: bool) -> np.ndarray:
         """(draw, subject)."""
-        likelihood, plan, scored = self._plan(subjects)
+        likelihood, plan, scored = self._plan(subjects, sequential)
         program, units = likelihood.program(plan), likelihood.units
         points, offsets = self.fit.draws(positions), self.fit.offsets(positions, subjects)
-        corrections = 0.0 if plan.corrections is None else plan.corrections
         values = np.empty((len(points), len(subjects)))
-        for index, point in enumerate(points):
-            offset = NONE if offsets is None else likelihood.unit_offsets(offsets[index])
-            density, score, _ = pointwise(program, units.count, point, NONE, offset)
-            terms = np.where(scored, score + corrections, density * units.sign)
-            values[index] = np.bincount(units.subject, terms, len(subjects))
+
+        def fill(rows: np.ndarray) -> None:
+            for row in rows:
+                offset = NONE if offsets is None else likelihood.unit_offsets(offsets[row])
+                density, terms, _ = pointwise(program, units.count, points[row], NONE, offset)
+                if not scored.all():
+                    terms = np.where(scored, terms, density * units.sign)
+                values[row] = np.bincount(units.subject, terms, len(subjects))
+
+        each(fill, np.array_split(np.arange(len(points)), n_cores()))
+        if plan.corrections is not None:  # the kernel adds them to densities, but not to scores
+            values += np.bincount(units.subject, plan.corrections * scored, len(subjects))
         return values
 
 

@@ -9,7 +9,7 @@ MOST_GRIDDED = 3
 """Up to so many effects, each unit's own rule is a grid of nodes. Beyond, it is quasi-random."""
 _MOST_STAGGERED = 5  # effects, for a lattice that all units share
 
-# Each lattice's spacing and radius, in SDs. A steep integrand needs the first, and a skewed one the second.
+# Each lattice's spacing and radius, in SDs. Steep integrands need the first, and skewed ones the second.
 _CENTRED = (
     (1.34, 4.8), (1.15, 5.3), (1.02, 5.8), (0.85, 6.5),
     (0.75, 7.3), (0.65, 8.3), (0.56, 9.6), (0.48, 11.3),

@@ -93,7 +93,7 @@ class Mixtures(NamedTuple):
     def covariances(self) -> np.ndarray:
         return self.roots @ self.roots.swapaxes(2, 3)
 
-    def take(self, index: np.ndarray) -> Self:
+    def take(self, index: np.ndarray | slice) -> Self:
         return type(self)(*(column[index] for column in self))
 
     def replaced(self, units: np.ndarray, others: "Mixtures") -> Self:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import xarray as xr
 
-from pmjoint.integration.planning import MAX_BIAS, MAX_INTEGRATED_EFFECTS
+from pmjoint.integration.planning import MAX_BIAS
+from pmjoint.quadrature.effects import MOST_GRIDDED
 from pmjoint.sampling import reweighting
 from pmjoint.sampling.checks import (
     MAX_RHAT,
@@ -162,6 +163,10 @@ class _Attempts:
         runner = self.runner
         if self.runs == 1 and _mixing(fit["posterior"].attrs) < _CLOSE and self._scout():
             return True
+        # Finer rules for many effects cost more than sampling them does.
+        has_many = runner.planned.likelihood.design.n_effects > MOST_GRIDDED
+        if faults.is_coarse and has_many and self._switch(fit):
+            return True
         if faults.is_coarse and runner.has_kernel and self.replans < _MOST_REPLANS:
             # Coarse nodes make chains diverge too, so only the first run's steps are blamed as well.
             if self.runs == 1:
@@ -210,8 +215,9 @@ class _Attempts:
     def _switch(self, fit: xr.DataTree) -> bool:
         """Treat the effects in the other way, unless that costs more than longer chains would."""
         runner = self.runner
-        can_integrate = 0 < runner.planned.likelihood.design.n_effects <= MAX_INTEGRATED_EFFECTS
-        if self.has_tried_switching or not (can_integrate and runner.planned.may_switch):
+        n_effects = runner.planned.likelihood.design.n_effects
+        has_other = n_effects > 0 and (n_effects <= MOST_GRIDDED or runner.method == "integrated")
+        if self.has_tried_switching or not (has_other and runner.planned.may_switch):
             return False
         self.has_tried_switching = True
         plan = runner.plan_for(fit, "integrated" if runner.method == "sampled" else "sampled", 1.0)

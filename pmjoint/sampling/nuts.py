@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import xarray as xr
 
 from pmjoint.errors import FitError, SpecError
 from pmjoint.internals import from_pyfunc
+from pmjoint.parallel import n_cores, using
 from pmjoint.sampling.space import Space
 
 _POLL = 0.2  # seconds
@@ -43,6 +45,7 @@ class _Guard:
     nutpie's first steps can be wild. Far from their nodes the integrals are so wrong that the
     density may seem higher than at the mode, and a chain that lands there never returns.
     """
+    cores_a_chain: int
     error: Exception | None = None
 
     def __post_init__(self) -> None:
@@ -55,13 +58,15 @@ class _Guard:
     def density_for_a_chain(self) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
         count = [0]
         self._counts.append(count)
+        with using(self.cores_a_chain):
+            context = copy_context()
 
         def log_density(z: np.ndarray) -> tuple[float, np.ndarray]:
             count[0] += 1
             if count[0] <= self.n_tethered and np.abs(z[: self.space.n_whitened]).max() > _TETHER:
                 return -np.inf, np.ones(len(z))
             try:
-                return self.space.log_density(z)
+                return context.run(self.space.log_density, z)
             except Exception as error:
                 self.error = self.error or error
                 return -np.inf, np.ones(len(z))
@@ -86,7 +91,9 @@ def failure(error: Exception) -> FitError:
 def run_nuts(space: Space, draws: int, most_gradients: float, **options: Any) -> Run:
     """Whether a run is out of time depends on its seed alone, since gradients are counted."""
     is_near_mode = space.can_whiten and space.given is None
-    guard, started = _Guard(space, options["tune"] if is_near_mode else 0), time.perf_counter()
+    at_once = min(n_cores(), options["chains"])
+    guard = _Guard(space, options["tune"] if is_near_mode else 0, n_cores() // at_once)
+    started = time.perf_counter()
     compiled = from_pyfunc(
         space.size,
         guard.density_for_a_chain,
@@ -97,7 +104,9 @@ def run_nuts(space: Space, draws: int, most_gradients: float, **options: Any) ->
         make_initial_point_fn=space.initial_point,
     )
     try:
-        sampler = nutpie.sample(compiled, draws=draws, save_warmup=False, blocking=False, **options)
+        sampler = nutpie.sample(
+            compiled, draws=draws, cores=at_once, save_warmup=False, blocking=False, **options
+        )
     except (AttributeError, TypeError, ValueError) as error:
         raise SpecError(f"nutpie refuses the options in nuts=: {error}") from None
     try:

@@ -16,7 +16,7 @@ from pmjoint.internals import numba_njit, register_funcify_and_cache_key
 from pmjoint.kernel import evaluation
 from pmjoint.kernel.lanes import SOURCE_HASH
 from pmjoint.kernel.likelihood import gradient
-from pmjoint.kernel.program import Program
+from pmjoint.kernel.program import Buffers, Part
 
 # Part of the key of every cached graph that holds these operations: raise it when they change.
 _VERSION = f"pmjoint_2_{SOURCE_HASH}"
@@ -32,7 +32,8 @@ class JointLikelihood(Op):
         return Apply(self, inputs, [pt.dscalar(), *(value.type() for value in inputs[:3])])
 
     def perform(self, node: Apply, inputs: list, outputs: list) -> None:
-        for output, value in zip(outputs, gradient(Program(*inputs[3:]), *inputs[:3]), strict=True):
+        program = [Part(slice(None), Buffers(*inputs[3:]))]
+        for output, value in zip(outputs, gradient(program, *inputs[:3]), strict=True):
             output[0] = np.asarray(value)
 
     def infer_shape(self, *args: Any) -> list:

@@ -1,7 +1,6 @@
 """Run one model several times, keeping its compiled density, whitening and nodes."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +14,9 @@ from pmjoint.integration.planning import (
     gradient_cycles,
     make_plan,
     method_of,
-    much_finer_plan,
-    quadrature_bias,
 )
-from pmjoint.kernel.program import Program, work
+from pmjoint.integration.refining import much_finer_plan, quadrature_bias
+from pmjoint.kernel.cost import work
 from pmjoint.kernel.translate import Plan
 from pmjoint.pilot import optimise
 from pmjoint.posterior.fit import Fit
@@ -44,7 +42,6 @@ class Request(NamedTuple):
     draws: int | None
     tune: int | None
     chains: int
-    cores: int
     progressbar: bool
     nuts: dict[str, Any]
     log_likelihood: bool
@@ -59,11 +56,12 @@ class Runner:
     ) -> None:
         self.target, self.request, self.rng = target, request, rng
         density = (compile_jax_density if request.backend == "jax" else compile_density)(target)
-        self._buffers = [density.shared.index(variable) for variable in target.program]
         self.planned = target.built.planned
         self.has_kernel = target.route == "kernel"
         if not self.has_kernel:
             self.planned = as_sampled(self.planned)
+        # The general route's time grids are the kernel's, so the kernel can check them.
+        self.program = target.program or self.planned.likelihood.program(self.planned.plan)
         self.space = Space(target, density, initvals, free_rates(target.design))
         self._size_effects()
         self.last: Run | None = None
@@ -72,17 +70,6 @@ class Runner:
     @property
     def method(self) -> Method:
         return method_of(self.planned.plan)
-
-    @property
-    def program(self) -> Program:
-        if not self.has_kernel:
-            return self._stand_in_program
-        return Program(*(self.space.data[j] for j in self._buffers))
-
-    @cached_property
-    def _stand_in_program(self) -> Program:
-        """The general route's time grids are the kernel's, so the kernel can check them."""
-        return self.planned.likelihood.program(self.planned.plan)
 
     @property
     def gradient_cycles(self) -> float:
@@ -113,7 +100,7 @@ class Runner:
             self._whiten()
         run = run_nuts(
             space, most_gradients=most_cycles / self.gradient_cycles, chains=request.chains,
-            cores=request.cores, progress_bar=request.progressbar,
+            progress_bar=request.progressbar,
             seed=int(self.rng.integers(2**31)), **settings,
         )  # fmt: skip
         self.cycles += run.gradients * self.gradient_cycles
@@ -142,7 +129,9 @@ class Runner:
         """The last run, whose fit is ``idata``, as it would have been under accurate rules."""
         assert self.last is not None
         likelihood, used, _ = self.planned
-        accurate = self.plan_for(idata, "integrated", _REWEIGHTING_STRICTNESS)
+        accurate = used.untilted()
+        if used.tilt is None:
+            accurate = self.plan_for(idata, "integrated", _REWEIGHTING_STRICTNESS)
         weights = reweighting.log_weights(likelihood, used, accurate, Fit(idata).parameters)
         self.cycles += weights.size * work(likelihood.program(accurate)) / 2
         run = reweighting.resampled(self.last, weights, self.rng)
@@ -195,8 +184,8 @@ class Runner:
         first = space.fold.modes[0]
 
         def density_given(possible: np.ndarray) -> optimise.Density:
-            program = modes.with_causes(likelihood, possible).program(plan)
-            return space.population_density(self._data_with(program))
+            program = modes.with_causes(likelihood, possible).program(plan.untilted())
+            return space.population_density(space.data_for(program))
 
         def relabellings(mode: Mode) -> Iterator[np.ndarray]:
             parameters = space.parameters_at(mode)
@@ -207,16 +196,10 @@ class Runner:
         self._mass_left_out = float(masses[modes.MOST_MODES :].sum() / masses.sum())
         space.fold = Fold(found[: modes.MOST_MODES])
 
-    def _data_with(self, program: Program) -> list[np.ndarray]:
-        data = list(self.space.data)
-        for j, buffer in zip(self._buffers, program, strict=True):
-            data[j] = buffer
-        return data
-
     def plan_for(self, idata: xr.DataTree, method: Method, strict: float) -> Plan:
         """Sites and nodes chosen from a run's draws, which reach further than the pilot fit did."""
         fit, likelihood = Fit(idata), self.planned.likelihood
-        hardest = likelihood.hardest(self.planned.plan.orders, fit.spread(_TRIED_DRAWS), 2)
+        hardest = likelihood.by_difficulty(self.planned.plan.orders, fit.spread(_TRIED_DRAWS))[:2]
         # Given no covariance, "auto" samples all but the subjects whose modes are far apart.
         method = "auto" if method == "sampled" and self.planned.may_switch else method
         plan = make_plan(likelihood, fit.centre, np.r_[hardest, fit.spread(8)], method, strict)
@@ -232,7 +215,8 @@ class Runner:
 
     def adopt(self, plan: Plan) -> None:
         self.planned = self.planned._replace(plan=plan)
-        self.space.data = self._data_with(self.planned.likelihood.program(plan))
+        self.program = self.planned.likelihood.program(plan)
+        self.space.data = self.space.data_for(self.program)
         self._size_effects()
 
     def scouting_plan(self) -> Plan | None:
@@ -241,10 +225,13 @@ class Runner:
         may_integrate = self.has_kernel and (self.method == "integrated" or may_switch)
         if not (may_integrate and loose.suits(likelihood)):
             return None
-        return loose.rough_plan(likelihood, plan.orders, self.space.starting_parameters())
+        rough = loose.rough_plan(likelihood, plan.orders, self.space.starting_parameters())
+        return rough._replace(coarsened_from=plan.accurate_orders)
 
     def finer_plan(self) -> Plan:
-        return much_finer_plan(self.planned.plan, self.planned.likelihood.design.n_effects)
+        return much_finer_plan(
+            self.planned.plan.untilted(), self.planned.likelihood.design.n_effects
+        )
 
     def learn_from_last_run(self) -> None:
         assert self.last is not None

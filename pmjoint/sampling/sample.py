@@ -1,7 +1,6 @@
 """``sample``: from a model to a checked fit."""
 
 import inspect
-import os
 import warnings
 from contextvars import ContextVar
 from typing import Any, Literal
@@ -9,12 +8,12 @@ from typing import Any, Literal
 import pymc as pm
 import xarray as xr
 from pymc.util import RandomState, get_random_generator
-from threadpoolctl import threadpool_limits
 
 from pmjoint.arguments import choose, require_count, require_kind
 from pmjoint.design.record import RECORD
 from pmjoint.errors import ConvergenceWarning, DataWarning, FitError, SpecError
 from pmjoint.model.graphs import COMPILING, double_precision
+from pmjoint.parallel import n_cores, using
 from pmjoint.posterior.fit import Fit
 from pmjoint.posterior.scores import add_log_likelihood
 from pmjoint.sampling.assembly import add_users_densities, with_data
@@ -57,6 +56,9 @@ def sample(
     ``target_accept`` to fix them. Any other keyword of ``pm.sample``, such as ``nuts_sampler="pymc"``,
     hands the run to that function. ``backend="jax"`` runs the model's own graph through JAX.
 
+    ``cores`` governs the chains and all other work, and defaults to every core that the process may
+    use. A seed gives the same fit on any number of them.
+
     Warns with ``ConvergenceWarning`` if R-hat, the effective sample size, divergences or quadrature
     error make the fit doubtful. After an interrupt it returns the best draws so far, marked ``partial``.
     """
@@ -72,20 +74,19 @@ def sample(
     for keyword in pm_sample_kwargs:
         choose("keyword of sample", keyword, [name for name in known if name not in _UNUSABLE])
     choose("backend", backend, ["numba"] if pm_sample_kwargs else ["numba", "jax"])
-    rng, cores = get_random_generator(random_seed), cores or min(chains, os.cpu_count() or 1)
+    rng = get_random_generator(random_seed)
     nuts = (nuts or {}) | ({} if target_accept is None else {"target_accept": target_accept})
     if not (isinstance(accept := nuts.get("target_accept", 0.8), float) and 0 < accept < 1):
         raise SpecError(f"target_accept must lie between 0 and 1, such as 0.95, not {accept!r}.")
-    with COMPILING:
-        target = Target(model, "general" if backend == "jax" else None)
-    # BLAS threads only spin on matrices this small.
-    with threadpool_limits(1, "blas"):
+    with using(cores, progressbar):
+        with COMPILING:
+            target = Target(model, "general" if backend == "jax" else None)
         if pm_sample_kwargs:
             draws = draws or 1_000
             idata = pm.sample(
-                draws, tune=tune, chains=chains, cores=cores, random_seed=rng, model=model,
-                progressbar=progressbar, initvals=free_initvals(target, initvals), nuts=nuts,
-                **pm_sample_kwargs,
+                draws, tune=tune, chains=chains, cores=min(chains, n_cores()), random_seed=rng,
+                model=model, progressbar=progressbar, initvals=free_initvals(target, initvals),
+                nuts=nuts, **pm_sample_kwargs,
             )  # fmt: skip
             with_data(idata, target.public)
             idata["posterior"].attrs.update(route="pymc", effects="sampled")
@@ -100,9 +101,7 @@ def sample(
                     'or pass nuts_sampler="pymc".'
                 )
             nuts = {_NUTPIE_NAMES.get(name, name): value for name, value in nuts.items()}
-            request = Request(
-                draws, tune, chains, cores, progressbar, nuts, log_likelihood, backend
-            )
+            request = Request(draws, tune, chains, progressbar, nuts, log_likelihood, backend)
             idata = sample_until_sound(target, request, initvals, rng)
         try:
             add_users_densities(idata, target.public)

@@ -4,6 +4,8 @@ import numpy as np
 
 from pmjoint.design.model import Design
 from pmjoint.errors import FitError
+from pmjoint.kernel.program import Program
+from pmjoint.parallel import each
 from pmjoint.pilot import optimise
 from pmjoint.sampling.bend import Bend, profile, straighten
 from pmjoint.sampling.density import Density
@@ -11,6 +13,9 @@ from pmjoint.sampling.flow import Flow, fit_flow
 from pmjoint.sampling.fold import Fold, Mode
 from pmjoint.sampling.starts import Initvals, starting_point, unpacked
 from pmjoint.sampling.target import MOST_WHITENED, Target
+
+Data = list[tuple[slice, list[np.ndarray]]]
+"""For each part of a program, its rows of the effects and the compiled density's other inputs."""
 
 _MOST_FLOWED = 150
 _SEED = 7_340_591_826  # not one that users simulate with, or the effects would equal a covariate
@@ -29,7 +34,8 @@ class Space:
     def __init__(
         self, target: Target, density: Density, initvals: Initvals | None, rates: np.ndarray
     ) -> None:
-        self.target, self.density, self.data = target, density, density.data()
+        self.target, self.density = target, density
+        self.data = self.data_for(target.program)
         self.effects_shape = (0, 0)
         sizes = [own.start.size for own in target.coordinates]
         self._views = [
@@ -58,6 +64,16 @@ class Space:
         """A fit keeps the effects too if the user's own variables read them."""
         return self.size if self.target.keeps_effects else self.n_kept
 
+    def data_for(self, program: Program) -> Data:
+        """The general route has no program, and counts as one part."""
+        values = dict(zip(self.density.shared, self.density.data(), strict=True))
+        share = np.array(1 / max(len(program), 1))
+        data = []
+        for units, buffers in program:
+            own = dict(zip(self.target.part_inputs, [*buffers, share], strict=True))
+            data.append((units, list((values | own).values())))
+        return data or [(slice(None), list(values.values()))]
+
     def _find_bend(self, rates: np.ndarray) -> Bend:
         """The log rates are linear in the population coordinates, so differences give the map."""
         p = self.n_whitened
@@ -73,7 +89,7 @@ class Space:
         vectors = self._parameters(self.start + np.eye(self.n_whitened + 1, self.n_kept, -1))
         return (vectors[1:] - vectors[0]).T
 
-    def evaluate(self, point: np.ndarray, data: list | None = None) -> tuple[float, np.ndarray]:
+    def evaluate(self, point: np.ndarray, data: Data | None = None) -> tuple[float, np.ndarray]:
         """The log density and gradient before whitening, with the model's data or others."""
         if not len(self.bend.rows):
             return self._evaluate(point, data or self.data)
@@ -83,21 +99,25 @@ class Space:
         gradient[:p] = self.bend.pull_back(gradient[:p], slope, curve)
         return value + float(np.log(slope).sum()), gradient
 
-    def _evaluate(self, point: np.ndarray, data: list) -> tuple[float, np.ndarray]:
+    def _evaluate(self, point: np.ndarray, data: Data) -> tuple[float, np.ndarray]:
         values = [
             point[at] if len(shape) == 1 else point[at].reshape(shape) for at, shape in self._views
         ]
         effects = point[self.n_kept :].reshape(self.effects_shape)
-        results = self.density.function(*values, effects, *data)
-        gradient = np.concatenate(results[1:], axis=None)
-        return float(results[0]), gradient
+        function = self.density.function
+        if len(data) == 1:
+            value, *slopes = function(*values, effects, *data[0][1])
+            return float(value), np.concatenate(slopes, axis=None)
+        results = each(lambda part: function(*values, effects[part[0]], *part[1]), data)
+        parts, *slopes, d_effects = zip(*results, strict=True)
+        return float(sum(parts)), np.concatenate([*map(sum, slopes), *d_effects], axis=None)
 
     def _typical_rest(self) -> np.ndarray:
         """The part of a point that is not whitened: the user's starts, and typical effects."""
         effects = np.random.default_rng(_SEED).standard_normal(self.size - self.n_kept)
         return np.r_[self.start[self.n_whitened :], effects]
 
-    def population_density(self, data: list | None = None) -> optimise.Density:
+    def population_density(self, data: Data | None = None) -> optimise.Density:
         """The density of the whitened part alone, with the rest held at typical values."""
         rest = self._typical_rest()
 

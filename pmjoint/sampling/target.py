@@ -21,6 +21,7 @@ from pmjoint.design.reporting import reported_variables
 from pmjoint.design.variables import vector_part
 from pmjoint.errors import FitError
 from pmjoint.kernel.likelihood import NONE
+from pmjoint.kernel.program import Program
 from pmjoint.model.built import Inventory
 from pmjoint.model.graphs import Tensor, evaluate_batched
 from pmjoint.model.likelihood import EFFECTS, offsets_of
@@ -42,7 +43,8 @@ class Target:
 
     The first ``n_whitened`` coordinates have a mode. The rest are scales of the user's, and other
     variables that priors depend on, at whose mode a hierarchical model may collapse.
-    ``program`` has the kernel's two buffers, or is empty on the general route.
+    On the kernel route it is the sum over the parts of ``program``, and ``part_inputs`` hold one
+    part: its two buffers, and its share of the priors and all else. They start with the first.
     """
 
     def __init__(self, model: pm.Model, route: Route | None = None) -> None:
@@ -56,7 +58,8 @@ class Target:
         self.vector = pooled_vector(self.design, self.built.parameters.requests, self.pool)
         self.coordinates, self.n_whitened = self.pool.coordinates, len(self.pool.coordinates)
         self.drawn_effects: Tensor | None = None
-        self.program: list[Tensor] = []
+        self.program: Program = []
+        self.part_inputs: list[Tensor] = []
         self._terms: dict[str, Tensor] = {}
         self._own: dict[str, Tensor] = {}
         self.logp = self.pool.logp
@@ -65,7 +68,7 @@ class Target:
         if inventory.fixed:
             self._refuse_impossible()
         if self.route == "kernel":
-            self.logp += self._kernel()
+            self._add_kernel()
 
     def _handles_with_priors(self) -> set[int]:
         """A variable that ``pm.do`` has cut off keeps its prior, unless that is improper."""
@@ -81,15 +84,19 @@ class Target:
     def _is_as_built(self) -> bool:
         return not (self.public.changed or self.public.own or self.built.added_terms)
 
-    def _kernel(self) -> Tensor:
+    def _add_kernel(self) -> None:
         likelihood, plan, _ = self.built.planned
-        self.program = [pytensor.shared(array, borrow=True) for array in likelihood.program(plan)]
+        self.program = likelihood.program(plan)
+        buffers = [pytensor.shared(array, borrow=True) for array in self.program[0].buffers]
+        share = datum(1 / len(self.program))
+        self.part_inputs = [*buffers, share]
         offsets = datum(NONE)
         if self._terms:
             offsets = offsets_of(self.built.setup, self._terms)
             if likelihood.units.count > len(likelihood.cohort):
                 offsets = offsets[likelihood.units.subject]
-        return JointLikelihood()(self.vector, self.effects, offsets, *self.program)[0]
+        density = JointLikelihood()(self.vector, self.effects, offsets, *buffers)[0]
+        self.logp = share * self.logp + density
 
     @cached_property
     def _plain(self) -> Inventory:

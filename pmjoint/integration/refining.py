@@ -1,0 +1,72 @@
+"""Plans that are finer than a given one, and the error that they show in it."""
+
+import numpy as np
+
+from pmjoint.integration.totals import WIDE_LATTICE
+from pmjoint.kernel.likelihood import Likelihood, much_finer, pointwise
+from pmjoint.kernel.program import Program
+from pmjoint.kernel.translate import DENSE, LATTICE, SAMPLED, Plan
+from pmjoint.parallel import each
+from pmjoint.quadrature.effects import N_DENSE, n_lattices, n_rules
+
+MIXTURE_STEP = 2
+"""A mixture's rule is checked against one this many levels finer: the next may have the same nodes."""
+FINEST_MIXTURE = 6  # a gradient keeps every term at every node
+
+
+def raised(plan: Plan, n_effects: int, steps: int) -> Plan:
+    """The same sites, with each integrated unit's rule so many levels finer, as far as rules go."""
+    top = n_rules(n_effects) - 1 if plan.mixtures is None else FINEST_MIXTURE
+    tops = np.where(plan.levels >= LATTICE, LATTICE + n_lattices(n_effects) - 1, top)
+    tops = np.where(plan.levels >= DENSE, DENSE + N_DENSE - 1, tops)
+    finer = np.maximum(np.minimum(np.maximum(plan.levels, 0) + steps, tops), plan.levels)
+    return plan._replace(levels=np.where(plan.levels == SAMPLED, SAMPLED, finer))
+
+
+def much_finer_plan(plan: Plan, n_effects: int) -> Plan:
+    """For when nothing says how much finer the rules must be. In one dimension nodes are cheap."""
+    finer = raised(plan, n_effects, 2)
+    if n_effects > 1 or plan.mixtures is not None or plan.sites is None:
+        return finer
+    levels = np.maximum(finer.levels, WIDE_LATTICE)
+    return finer._replace(levels=np.where(plan.levels == SAMPLED, SAMPLED, levels))
+
+
+def quadrature_bias(
+    likelihood: Likelihood, plan: Plan, program: Program, points: np.ndarray
+) -> float:
+    """A bound on how far quadrature has moved any posterior mean, in posterior SDs.
+
+    It is the SD, over posterior draws, of the change in the log density under finer rules: to first
+    order the bias is the covariance with that change.
+    """
+    orders = tuple(map(much_finer, plan.orders))
+    # The two errors add up, and fine rules on fine time grids would be dear.
+    finer = [plan._replace(orders=orders)]
+    if plan.sites is not None and (plan.levels != SAMPLED).any():
+        finer.append(_checking_plan(plan, likelihood.design.n_effects))
+    programs = [program, *map(likelihood.program, finer)]
+    units, offsets = likelihood.units, likelihood.unit_offsets(likelihood.offsets)
+    n_sampled = len(likelihood.cohort) if (plan.levels == SAMPLED).any() else 0
+
+    def change(index: int) -> float:
+        effects = np.random.default_rng(index).standard_normal(
+            (n_sampled, likelihood.design.n_effects)
+        )
+        coarse, *fine = (
+            pointwise(each_program, units.count, points[index], effects, offsets).density
+            for each_program in programs
+        )
+        return float((np.array(fine) - coarse).sum(axis=0) @ units.sign)
+
+    return float(np.std(each(change, range(len(points))), ddof=1))
+
+
+def _checking_plan(plan: Plan, n_effects: int) -> Plan:
+    plan = plan.untilted()
+    levels = raised(plan, n_effects, 1).levels
+    if plan.mixtures is not None:
+        levels = np.where(plan.levels >= LATTICE, levels, plan.levels + MIXTURE_STEP)
+    # The finest rule can only be compared with the one before it.
+    levels = np.where(plan.levels == SAMPLED, SAMPLED, levels - (levels == plan.levels))
+    return plan._replace(levels=levels)
