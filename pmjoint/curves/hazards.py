@@ -36,6 +36,43 @@ def predictors(
     return constant, weights * parameters[..., None, design.piece_parameters(hazard)[terms]]
 
 
+class HazardBasis(NamedTuple):
+    """What a log hazard multiplies its coefficients by, at an array of times."""
+
+    baseline: np.ndarray | sparse.sparray  # (flattened times, coefficient)
+    features: np.ndarray  # (*times, feature)
+
+    @classmethod
+    def at(
+        cls, hazard: HazardDesign, cohort: Cohort, subjects: np.ndarray, time: np.ndarray
+    ) -> Self:
+        """``subjects`` broadcasts against ``time``, and says whose each time is."""
+        owner = np.broadcast_to(subjects, time.shape).ravel()
+        baseline = hazard.baseline(time.ravel(), hazard.stratum(cohort)[owner])
+        features = hazard.features(time.ravel(), hazard.modifiers(cohort, owner))
+        return cls(baseline, features.reshape(*time.shape, features.shape[1]))
+
+    def log_hazard(self, baseline: Array, constant: Array, weights: Array) -> Array:
+        """(..., *times), from the baseline's coefficients (..., coefficient) and the ``predictors``.
+
+        Those must broadcast against the times.
+        """
+        logs = self._log_baseline(baseline) + constant
+        return logs + self.linked(weights) if self.features.size else logs
+
+    def linked(self, weights: Array) -> Array:
+        """The associations' part of the log hazard."""
+        return inner(weights, self.features)
+
+    def _log_baseline(self, coefficients: Array) -> Array:
+        shape = self.features.shape[:-1]
+        if isinstance(coefficients, np.ndarray) and coefficients.ndim == 1:
+            return (self.baseline @ coefficients).reshape(shape)
+        # A sparse matrix multiplies neither a graph nor a stack of draws.
+        terms, values = _nonzeros(self.baseline)
+        return inner(coefficients[..., terms.reshape(*shape, -1)], values.reshape(*shape, -1))
+
+
 def log_hazard(
     design: Design,
     cause: int,
@@ -46,15 +83,11 @@ def log_hazard(
     offsets: Array | None = None,
 ) -> Array:
     """At each subject's own ``times`` (subject, time): (..., subject, time)."""
-    hazard, owner = design.hazards[cause], np.repeat(np.arange(len(cohort)), times.shape[1])
-    terms, values = _nonzeros(hazard.baseline(times.ravel(), hazard.stratum(cohort)[owner]))
-    at = design.at(hazard, "baseline")[terms].reshape(*times.shape, -1)
+    hazard = design.hazards[cause]
+    basis = HazardBasis.at(hazard, cohort, np.arange(len(cohort))[:, None], times)
+    baseline = parameters[..., design.at(hazard, "baseline")]
     constant, weights = predictors(design, cause, cohort, parameters, states, offsets)
-    logs = inner(parameters[..., at], values.reshape(at.shape)) + constant[..., None]
-    features = hazard.features(times.ravel(), hazard.modifiers(cohort, owner))
-    if not features.size:
-        return logs
-    return logs + inner(weights[..., None, :], features.reshape(*times.shape, -1))
+    return basis.log_hazard(baseline, constant[..., None], weights[..., None, :])
 
 
 def _nonzeros(basis: np.ndarray | sparse.sparray) -> tuple[np.ndarray, np.ndarray]:
@@ -84,17 +117,17 @@ def log_hazards(
     return namespace(*logs).concatenate(logs, axis=-1)
 
 
-def masking_logs(design: Design, cohort: Cohort, parameters: Array) -> Array:
-    """The log chance that an event of each cause is recorded as each subject's was.
+def masking_logs(design: Design, possible: np.ndarray, parameters: Array) -> Array:
+    """The log chance that an event of each cause is recorded as each row of ``possible`` was.
 
-    It is (..., subject, cause), and −inf for causes that are ruled out.
+    It is (..., *rows, cause), and −inf for causes that are ruled out.
     """
-    shape = (1,) * (parameters.ndim - 1) + cohort.possible.shape
-    logs = np.where(cohort.possible, 0.0, -np.inf).reshape(shape)
+    shape = (1,) * (parameters.ndim - 1) + possible.shape
+    logs = np.where(possible, 0.0, -np.inf).reshape(shape)
     if not design.spec.masking:
         return logs
-    odds = parameters[..., None, design.slices["masking_odds"]]
-    is_masked = cohort.possible.sum(axis=1, keepdims=True) > 1
+    odds = parameters[..., np.array(design.slices["masking_odds"], ndmin=possible.ndim)]
+    is_masked = possible.sum(axis=-1, keepdims=True) > 1
     return odds * is_masked - namespace(odds).logaddexp(0, odds) + logs
 
 
@@ -110,7 +143,7 @@ def cause_chances(
     # The censored may have left at time zero, where a hazard need not be finite.
     time = np.where(ended, cohort.exit, design.span[1])
     logs = log_hazards(design, cohort, time, parameters, effects, offsets)
-    logs += masking_logs(design, cohort, parameters)
+    logs += masking_logs(design, cohort.possible, parameters)
     chances[ended] = softmax(logs[:, ended], axis=-1).mean(axis=0)
     return chances
 
@@ -153,15 +186,10 @@ class SubjectHazard(NamedTuple):
 
     def log_hazard(self, subjects: np.ndarray, time: np.ndarray) -> np.ndarray:
         """``time`` is (..., subject), or (..., 1) for times that all of ``subjects`` share."""
-        hazard = self.hazard
-        if hazard.is_personal:
+        if self.hazard.is_personal:
             time = np.broadcast_to(time, (*time.shape[:-1], len(subjects)))
-        owner = np.broadcast_to(subjects[: time.shape[-1]], time.shape).ravel()
-        baseline = hazard.baseline(time.ravel(), hazard.stratum(self.cohort)[owner]) @ self.baseline
-        features = hazard.features(time.ravel(), hazard.modifiers(self.cohort, owner))
-        features = features.reshape(*time.shape, features.shape[1])
-        linked = np.einsum("...j,...j->...", features, self.weights[subjects])
-        return baseline.reshape(time.shape) + self.constant[subjects] + linked
+        basis = HazardBasis.at(self.hazard, self.cohort, subjects[: time.shape[-1]], time)
+        return basis.log_hazard(self.baseline, self.constant[subjects], self.weights[subjects])
 
     def integral(
         self, grid: Grid, interval: Any, subjects: np.ndarray, start: np.ndarray, stop: np.ndarray
@@ -206,5 +234,7 @@ class SubjectHazard(NamedTuple):
         return result
 
     def cumulative(self, grid: Grid, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
-        subjects, intervals = np.arange(len(stop)), range(len(grid.counts))
-        return np.sum([self.integral(grid, j, subjects, start, stop) for j in intervals], axis=0)
+        """Over the part of each subject's (start, stop] in which they are at risk."""
+        spans = self.cohort.episodes.time_in(self.hazard.leaves, np.arange(len(stop)), start, stop)
+        parts = [self.integral(grid, j, *spans) for j in range(len(grid.counts))]
+        return np.bincount(spans.row, np.sum(parts, axis=0), len(stop))

@@ -15,13 +15,14 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from pmjoint.curves.hazards import SubjectHazard, predictors
+from pmjoint.curves.hazards import HazardBasis, SubjectHazard, predictors
+from pmjoint.curves.outcomes import nodes_at_risk
 from pmjoint.data import some
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.model import Design
 from pmjoint.design.variables import cholesky_factor
 from pmjoint.errors import SpecError
-from pmjoint.quadrature.rules import Grid, ragged, split
+from pmjoint.quadrature.rules import Grid
 
 _SUBJECTS_AT_ONCE = 2_000
 _MOST_STEPS = 500
@@ -138,12 +139,8 @@ def _cause_terms(
     grid: Grid,
     offsets: np.ndarray | None,
 ) -> _Terms:
-    hazard = design.hazards[cause]
-    subject, interval = ragged(np.zeros(len(cohort), int), grid.interval(cohort.entry) + 1)
-    ends = np.minimum(grid.edges[interval + 1], cohort.entry[subject])
-    span, low, high = split(hazard.personal_breaks(cohort), subject, grid.edges[interval], ends)
-    row, times, weights = grid.nodes(low[:, None], high[:, None], grid.counts[interval[span]])
-    subject, time = subject[span[row]], times[:, 0]
+    hazard, origin = design.hazards[cause], np.full(len(cohort), design.span[0])
+    subject, time, weight = nodes_at_risk(hazard, grid, cohort, origin, cohort.entry)
 
     # The log hazard is linear in z, so z = 0 and each unit vector give all of it.
     corners = np.vstack([np.zeros(design.n_effects), cholesky_factor(design, parameters).T])
@@ -151,14 +148,12 @@ def _cause_terms(
     repeated = np.tile(parameters, (len(corners), 1))
     states = design.states(cohort, repeated, effects, offsets)
     constant, multipliers = predictors(design, cause, cohort, repeated, states, offsets)
-    features = hazard.features(time, hazard.modifiers(cohort, subject))
-    linked = np.column_stack([np.einsum("tf,tf->t", features, at[subject]) for at in multipliers])
-    basis = hazard.baseline(time, hazard.stratum(cohort)[subject])
-    at_zero = (
-        basis @ parameters[design.at(hazard, "baseline")] + constant[0, subject] + linked[:, 0]
-    )
+    basis = HazardBasis.at(hazard, cohort, subject, time)
+    baseline = parameters[design.at(hazard, "baseline")]
+    at_zero = basis.log_hazard(baseline, constant[0, subject], multipliers[0, subject])
+    loadings = [basis.linked(change[subject]) for change in multipliers[1:] - multipliers[0]]
     with np.errstate(divide="ignore"):
-        return _Terms(subject, at_zero + np.log(weights[:, 0]), linked[:, 1:] - linked[:, :1])
+        return _Terms(subject, at_zero + np.log(weight), np.column_stack(loadings))
 
 
 def _modes(terms: _Terms) -> np.ndarray:

@@ -72,15 +72,17 @@ def _what_is_absorbed(terms: list[str]) -> str:
 
 def _spells(hazard: HazardDesign, cohort: Cohort) -> _Spells:
     subject, covariates = cohort.distinct_rows(hazard.formula)
-    start, stop = cohort.entry[subject], cohort.exit[subject]
+    row, episode = cohort.episodes.of(subject)
+    start, stop = cohort.episodes.start[episode], cohort.episodes.stop[episode]
     if hazard.drifts:
         steps = cohort.steps[hazard.formula]
         since = np.where(steps.is_first(), -np.inf, steps.time)
         until = np.where(np.roll(steps.is_first(), -1), np.inf, np.roll(steps.time, -1))
-        start, stop = np.maximum(start, since), np.minimum(stop, until)
-    spells = _Spells(start, stop, hazard.stratum(cohort)[subject], covariates)
+        start, stop = np.maximum(start, since[row]), np.minimum(stop, until[row])
+    spells = _Spells(start, stop, hazard.stratum(cohort)[subject[row]], covariates[row])
+    is_at_risk = cohort.episodes.is_in(hazard.leaves)[episode]
     # A period that ends at entry overlaps the time at risk by a rounding error.
-    return spells.take(stop > np.nextafter(start, np.inf))
+    return spells.take(is_at_risk & (stop > np.nextafter(start, np.inf)))
 
 
 def _collinear_with_strata(hazard: HazardDesign, spells: _Spells) -> list[str]:

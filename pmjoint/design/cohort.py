@@ -1,11 +1,13 @@
 """Subjects as plain numbers: coded covariates, measurements and outcomes."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from pmjoint.design.drift import Drift, Steps
+from pmjoint.design.episodes import Episodes
 
 
 class Visits(NamedTuple):
@@ -20,26 +22,50 @@ class Visits(NamedTuple):
 class Cohort:
     """``covariates`` holds a matrix for each formula, and ``strata`` the level codes of each column.
 
-    ``possible`` is (subject, cause): the causes that may have ended follow-up at ``exit``.
+    ``episodes`` are the follow-up. ``entry``, ``exit`` and ``possible`` show only its two ends.
     """
 
     ids: np.ndarray
     covariates: dict[str, np.ndarray]
     strata: dict[str, np.ndarray]
     visits: tuple[Visits, ...]
-    entry: np.ndarray
-    exit: np.ndarray
-    possible: np.ndarray
+    episodes: Episodes
     steps: dict[str, Steps] = field(default_factory=dict)
     """For each formula whose covariates change, how they move from those in ``covariates``."""
 
     def __len__(self) -> int:
         return len(self.ids)
 
+    @cached_property
+    def entry(self) -> np.ndarray:
+        return self.episodes.start[self.episodes.is_first()]
+
+    @cached_property
+    def exit(self) -> np.ndarray:
+        return self.episodes.stop[self.episodes.is_last()]
+
+    @cached_property
+    def possible(self) -> np.ndarray:
+        """(subject, cause): the causes that may have acted at ``exit``."""
+        return self.episodes.possible[self.episodes.is_last()]
+
+    def with_entry(self, entry: np.ndarray) -> Self:
+        """With each subject's first episode starting then."""
+        start = self.episodes.start.copy()
+        start[self.episodes.is_first()] = entry
+        return replace(self, episodes=self.episodes._replace(start=start))
+
+    def with_possible(self, possible: np.ndarray) -> Self:
+        """With other causes at each subject's exit."""
+        causes = self.episodes.possible.copy()
+        causes[self.episodes.is_last()] = possible
+        return replace(self, episodes=self.episodes._replace(possible=causes))
+
     def take(self, subjects: np.ndarray) -> Self:
         """The subjects at those sorted, distinct positions."""
         position = np.full(len(self), -1)
         position[subjects] = np.arange(len(subjects))
+        owner, episode = self.episodes.of(subjects)
 
         def of_these(table: Any) -> Any:
             rows = position[table.subject] >= 0
@@ -52,9 +78,7 @@ class Cohort:
             {formula: matrix[subjects] for formula, matrix in self.covariates.items()},
             {column: codes[subjects] for column, codes in self.strata.items()},
             tuple(map(of_these, self.visits)),
-            self.entry[subjects],
-            self.exit[subjects],
-            self.possible[subjects],
+            self.episodes.take(episode)._replace(subject=owner),
             {formula: of_these(steps) for formula, steps in self.steps.items()},
         )
 

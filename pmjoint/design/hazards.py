@@ -12,6 +12,8 @@ from pmjoint.components.splines import natural_cardinal
 from pmjoint.data import Coding, short
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.drift import Drift, one_step
+from pmjoint.design.effects import Group
+from pmjoint.design.episodes import START
 from pmjoint.design.markers import MarkerDesign
 from pmjoint.spec import Hazard
 
@@ -41,6 +43,7 @@ class HazardDesign:
     """log h(t) = baseline(t) + (z − z̄)·coef + pieces(t), so the baseline is the reference subject's.
 
     ``means`` holds each formula's mean row, and ``references`` each association's typical value.
+    ``leaves`` has the states of the episodes in which a subject is at risk of this cause.
     """
 
     spec: Hazard
@@ -50,9 +53,10 @@ class HazardDesign:
     references: tuple[float, ...]
     strata: tuple[str, ...]
     markers: dict[str, MarkerDesign]
-    effect_columns: dict[str, np.ndarray]
+    group: Group
     span: tuple[float, float]
     drifts: bool
+    leaves: tuple[int, ...] = (START,)
 
     @property
     def formula(self) -> str:
@@ -82,7 +86,7 @@ class HazardDesign:
                 labels = [f"{label} at {t}" for t in short(self._knots(link))] or [label]
                 labels += [f"{label}:{name}" for name in self.codings[str(link.by)].names]
             else:
-                columns, labels = self.effect_columns[link.marker], marker.effect_labels
+                columns, labels = self.group.bare_columns(link.marker), marker.effect_labels
             designs.append(
                 LinkDesign(link, marker, columns, first + np.arange(len(labels)), labels)
             )

@@ -7,12 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from pmjoint.components.associations import Association, SharedEffects
+from pmjoint.components.associations import Association
 from pmjoint.components.base import from_record, to_record
-from pmjoint.components.covariances import Diagonal
 from pmjoint.data import Coding, Layout
 from pmjoint.design.arrays import Array, namespace
 from pmjoint.design.cohort import Cohort
+from pmjoint.design.effects import Group, subject_group
 from pmjoint.design.hazards import HazardDesign
 from pmjoint.design.markers import MarkerDesign, offset_formula, trials_formula
 from pmjoint.errors import SpecError
@@ -62,16 +62,9 @@ class Design:
         return designs
 
     @cached_property
-    def _effect_columns(self) -> dict[str, np.ndarray]:
-        """Extra state columns that hold bare random effects, for ``SharedEffects``."""
-        links = [link for hazard in self.spec.hazards for link in hazard.links]
-        shared = {link.marker for link in links if isinstance(link, SharedEffects)}
-        columns, first = {}, sum(len(marker.state) for marker in self.markers)
-        for marker in self.markers:
-            if marker.spec.name in shared:
-                columns[marker.spec.name] = first + np.arange(len(marker.random))
-                first += len(marker.random)
-        return columns
+    def group(self) -> Group:
+        """The subjects' random effects."""
+        return subject_group(self.spec, self.markers)
 
     @cached_property
     def hazards(self) -> list[HazardDesign]:
@@ -79,7 +72,7 @@ class Design:
         return [
             HazardDesign(
                 spec, slug, self.codings, self.means, references,
-                self.strata.get(spec.strata or "", ()), markers, self._effect_columns, self.span,
+                self.strata.get(spec.strata or "", ()), markers, self.group, self.span,
                 spec.covariates in self.changing,
             )
             for spec, slug, references in zip(
@@ -87,46 +80,29 @@ class Design:
             )
         ]  # fmt: skip
 
-    @cached_property
+    @property
     def effect_labels(self) -> list[str]:
-        return [label for marker in self.markers for label in marker.effect_labels]
+        return self.group.labels
 
     @property
     def n_effects(self) -> int:
-        return len(self.effect_labels)
+        return len(self.group.effects)
 
-    @cached_property
+    @property
     def smoothed(self) -> np.ndarray:
-        """Which effects are a penalised spline's knots, which the covariance does not cover."""
-        smoothed = np.zeros(self.n_effects, bool)
-        for marker in self.markers:
-            variance = getattr(marker.spec.trajectory, "variance", "correlated")
-            smoothed[marker.effects[marker.random >= marker.n_plain]] = variance != "correlated"
-        return smoothed
+        return self.group.smoothed
 
-    @cached_property
+    @property
     def correlated(self) -> np.ndarray:
-        """(effect, effect): which pairs may be correlated."""
-        covariance, group = self.spec.covariance, np.zeros(self.n_effects)
-        for index, marker in enumerate(self.markers):
-            group[marker.effects] = index * covariance.by_marker
-        alone = self.smoothed | isinstance(covariance, Diagonal)
-        group = np.where(alone, -1 - np.arange(self.n_effects), group)
-        return group[:, None] == group
+        return self.group.correlated
 
-    @cached_property
+    @property
     def effect_of(self) -> np.ndarray:
-        """The random effect in each column of the state, or ``n_effects`` for none."""
-        effects = np.full(sum(len(marker.state) for marker in self.markers), self.n_effects)
-        for marker in self.markers:
-            effects[marker.state[marker.random]] = marker.effects
-        bare = [m.effects for m in self.markers if m.spec.name in self._effect_columns]
-        return np.concatenate([effects, *bare])
+        return self.group.effect_of
 
-    @cached_property
+    @property
     def placing(self) -> np.ndarray:
-        """``effect_of`` as a matrix of zeros and ones: (state column, effect)."""
-        return np.eye(self.n_effects + 1)[self.effect_of, :-1]
+        return self.group.placing
 
     @cached_property
     def slices(self) -> dict[str, np.ndarray]:
@@ -172,7 +148,7 @@ class Design:
             curves.append(
                 marker.states(cohort, parameters[..., self.at(marker, "coef")], effects, added)
             )
-        bare = effects[..., self.effect_of[sum(len(marker.state) for marker in self.markers) :]]
+        bare = effects[..., self.group.bare]
         return namespace(parameters, effects).concatenate([*curves, bare], axis=-1)
 
     @cached_property

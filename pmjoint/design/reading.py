@@ -14,6 +14,7 @@ from pmjoint.data.periods import ROUNDING
 from pmjoint.data.rounding import upper_bound
 from pmjoint.design.cohort import Cohort, Visits
 from pmjoint.design.drift import Steps
+from pmjoint.design.episodes import Episodes
 from pmjoint.design.markers import offset_formula
 from pmjoint.design.model import Design, offset_formulas
 from pmjoint.errors import DataError
@@ -57,7 +58,8 @@ def read(design: Design, data: Histories, markers: bool = True) -> Cohort:
     )
     origin = np.full(data.n_subjects, design.span[0])
     none = np.zeros((data.n_subjects, len(design.hazards)), bool)
-    cohort = Cohort(data.ids, covariates, strata, visits, origin, origin, none, steps)
+    unfollowed = Episodes.competing(origin, origin, none)
+    cohort = Cohort(data.ids, covariates, strata, visits, unfollowed, steps)
     _check_support(design, cohort)
     if (
         "periods" in design.changing.values()
@@ -68,12 +70,8 @@ def read(design: Design, data: Histories, markers: bool = True) -> Cohort:
     if not isinstance(data, JointData):
         return cohort
     possible = data.possible(design.spec.causes, require_events=False)
-    return replace(
-        cohort,
-        entry=origin if data.entry is None else data.entry,
-        exit=data.exit,
-        possible=possible,
-    )
+    entry = origin if data.entry is None else data.entry
+    return replace(cohort, episodes=Episodes.competing(entry, data.exit, possible))
 
 
 def _is_measured(data: Histories, marker: Marker) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 
 from pmjoint.design.cohort import Cohort, Visits
 from pmjoint.design.drift import Steps
+from pmjoint.design.episodes import START, Episodes
 from pmjoint.design.model import Design
 from pmjoint.errors import StorageError
 
@@ -36,16 +37,28 @@ def decode(values: np.ndarray) -> dict[str, Any]:
 
 
 def cohort_arrays(cohort: Cohort) -> dict[str, np.ndarray]:
+    episodes = cohort.episodes
     arrays = {
         "pmjoint_follow_up": np.column_stack([cohort.entry, cohort.exit, *cohort.strata.values()]),
         "pmjoint_covariates": np.hstack(list(cohort.covariates.values())),
-        "pmjoint_possible": cohort.possible.astype(float),
+        "pmjoint_possible": episodes.possible.astype(float),
     }
+    if not episodes.is_unbroken((START,)):  # otherwise the entries and exits say it all
+        columns = episodes.subject, episodes.state, episodes.start, episodes.stop
+        arrays["pmjoint_episodes"] = np.column_stack(columns)
     arrays |= {f"pmjoint_visits_{m}": np.column_stack(v) for m, v in enumerate(cohort.visits)}
     arrays |= {
         f"pmjoint_steps_{j}": np.column_stack(s) for j, s in enumerate(cohort.steps.values())
     }
     return {name: array for name, array in arrays.items() if array.size}
+
+
+def _read_episodes(entry: np.ndarray, exit: np.ndarray, arrays: Mapping[Any, Any]) -> Episodes:
+    possible = np.asarray(arrays["pmjoint_possible"]) > 0
+    if "pmjoint_episodes" not in arrays:
+        return Episodes.competing(entry, exit, possible)
+    subject, state, start, stop = np.asarray(arrays["pmjoint_episodes"]).T.copy()
+    return Episodes(subject.astype(int), state.astype(int), start, stop, possible)
 
 
 def read_cohort(design: Design, ids: np.ndarray, arrays: Mapping[Any, Any]) -> Cohort:
@@ -62,9 +75,7 @@ def read_cohort(design: Design, ids: np.ndarray, arrays: Mapping[Any, Any]) -> C
         dict(zip(design.codings, np.split(matrix, ends[:-1], axis=1), strict=True)),
         {name: codes.astype(int) for name, codes in zip(design.strata, strata, strict=True)},
         tuple(Visits(subject.astype(int), time, value) for subject, time, value in tables),
-        entry,
-        exit,
-        np.asarray(arrays["pmjoint_possible"]) > 0,
+        _read_episodes(entry, exit, arrays),
         {
             text: Steps(rows[:, 0].astype(int), rows[:, 1].copy(), rows[:, 2:])
             for text, rows in steps.items()

@@ -110,7 +110,7 @@ def translate_hazard(
         write_state(writer, design, marker, cohort, units)
         if offsets:
             writer.step(writer.blocks, writer.state(marker.first_state), writer.offset(m), 1.0)
-    _write_hazard(writer, design, cohort, units, cause, order)
+    _write_hazard(writer, design, cohort, units, cause, order, with_earlier_events=False)
     return writer.finish([_rule(design.n_effects, SAMPLED, 0)], np.zeros_like(writer.blocks))
 
 
@@ -128,7 +128,13 @@ def _begin(design: Design, units: Units, levels: np.ndarray, offsets: bool) -> P
 
 
 def _write_hazard(
-    writer: ProgramWriter, design: Design, cohort: Cohort, units: Units, cause: int, order: int
+    writer: ProgramWriter,
+    design: Design,
+    cohort: Cohort,
+    units: Units,
+    cause: int,
+    order: int,
+    with_earlier_events: bool = True,
 ) -> None:
     hazard = design.hazards[cause]
     grid = time_grid(hazard, order, units.stop.max())
@@ -139,6 +145,8 @@ def _write_hazard(
         part.write_constant(units.possible[..., cause])
     else:
         part.write_varying(units.possible[..., cause])
+    if with_earlier_events and not cohort.episodes.is_one_each():
+        part.write_earlier_events()
 
 
 def _rule(q: int, level: int, turn: int) -> np.ndarray:

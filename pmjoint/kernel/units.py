@@ -5,14 +5,16 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from pmjoint.design.cohort import Cohort
+from pmjoint.design.drift import search
 from pmjoint.design.model import Design
 
 
 class Units(NamedTuple):
-    """Each unit has its subject's visits up to ``seen``, and is at risk from ``start`` to ``stop``.
+    """Each unit has its subject's visits up to ``seen``, and their episodes from ``start`` to ``stop``.
 
-    ``possible`` gives its outcome at ``stop``. Its score is the log probability of what happens
-    after ``middle``, and ``sign`` is its weight in the total.
+    ``possible`` gives its outcome at ``stop``, and ``sign`` is its weight in the total. Its score is
+    the log probability of that outcome, and of the time without events after ``middle``. The
+    subject's earlier events are in its density, and its score is conditional on them.
     """
 
     subject: np.ndarray
@@ -66,9 +68,11 @@ def likelihood_units(design: Design, cohort: Cohort) -> Units:
 
 
 def between_visits(design: Design, cohort: Cohort) -> Units:
-    """From entry to each visit to exit, each stretch knowing only the visits up to its start."""
-    subject = np.concatenate([np.arange(len(cohort)), *(v.subject for v in cohort.visits)])
-    time = np.concatenate([cohort.entry, *(visits.time for visits in cohort.visits)])
+    """From entry to each visit or event in turn, each stretch knowing only what came by its start."""
+    events = cohort.episodes.earlier_events()
+    cuts = [(np.arange(len(cohort)), cohort.entry), (events.subject, events.stop)]
+    cuts += [(visits.subject, visits.time) for visits in cohort.visits]
+    subject, time = map(np.concatenate, zip(*cuts, strict=True))
     inside = (time > cohort.entry[subject]) & (time < cohort.exit[subject])
     inside[: len(cohort)] = True
     order = np.flatnonzero(inside)[np.lexsort((time[inside], subject[inside]))]
@@ -78,6 +82,7 @@ def between_visits(design: Design, cohort: Cohort) -> Units:
     last = np.r_[np.diff(subject) != 0, True]
     stop = np.where(last, cohort.exit[subject], np.roll(time, -1))
     possible = cohort.possible[subject] & last[:, None]
+    possible[search(subject, stop, events.subject, events.stop, "left")] = events.possible
     start = _start(design, cohort)[subject]
     return Units(subject, time, start, time, stop, possible, np.ones(len(subject)))
 

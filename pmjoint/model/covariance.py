@@ -21,7 +21,7 @@ class CovarianceRequest:
     """Enters a matrix of quantities in the table, and later turns their values into Γ."""
 
     def __init__(self, table: Quantities, setup: Setup) -> None:
-        design, structure = setup.design, setup.structure
+        design = setup.design
         self.table, self.setup, self.start = table, setup, setup.pilot_cholesky
         self.covariance: Any = design.spec.covariance
         self.entries = np.full((design.n_effects,) * 2, ZERO)
@@ -29,11 +29,11 @@ class CovarianceRequest:
         # Γ comes from mixing @ entries, or for InverseWishart Γ⁻¹ is entries @ mixing.
         self.mixing = np.eye(design.n_effects)
         self.lines: list[Line] = []
-        self.plain = np.flatnonzero(~structure.smoothed)
+        self.plain = np.flatnonzero(~design.smoothed)
         self.labels = [design.effect_labels[j] for j in self.plain]
-        self.pairs = np.argwhere(np.tril(structure.correlated, -1))
+        self.pairs = np.argwhere(np.tril(design.correlated, -1))
         # How many effects of its own group come after each effect.
-        self.later = np.triu(structure.correlated, 1).sum(axis=1)
+        self.later = np.triu(design.correlated, 1).sum(axis=1)
         if isinstance(self.covariance, Cholesky):
             self._direct()
         elif isinstance(self.covariance, InverseWishart):
@@ -46,7 +46,7 @@ class CovarianceRequest:
         """The SDs of penalised splines' knot effects."""
         structure, design = self.setup.structure, self.setup.design
         for marker in design.markers:
-            if len(knots := marker.effects[structure.smoothed[marker.effects]]):
+            if len(knots := marker.effects[design.smoothed[marker.effects]]):
                 own, which = np.unique(structure.same_sd[knots], return_inverse=True)
                 labels = (
                     [design.effect_labels[j] for j in own] if len(own) > 1 else [marker.spec.name]
@@ -118,7 +118,7 @@ class CovarianceRequest:
     def _inverse_wishart(self) -> None:
         """Bartlett's decomposition: Γ⁻¹ is chi and normal entries, times the inverse scale's root."""
         given, plain, structure = self.covariance, self.plain, self.setup.structure
-        scale, size = np.ones(len(structure.units)), structure.correlated.sum(axis=1)[plain]
+        scale, size = np.ones(len(structure.units)), self.setup.design.correlated.sum(axis=1)[plain]
         if isinstance(given.scale, tuple):
             require_count(
                 "The length of InverseWishart's scale", len(given.scale), len(plain), len(plain)
@@ -163,8 +163,8 @@ class CovarianceRequest:
         q = len(self.entries)
         if isinstance(self.covariance, InverseWishart):
             inverse = source.product(source.take(self.entries), source.constant(self.mixing))
-            if self.setup.structure.smoothed.any():  # those entries are SDs, not their inverses
-                smoothed = source.constant(np.diag(self.setup.structure.smoothed))
+            if self.setup.design.smoothed.any():  # those entries are SDs, not their inverses
+                smoothed = source.constant(np.diag(self.setup.design.smoothed))
                 inverse = inverse * (1 - smoothed) + smoothed / (inverse * smoothed + 1 - smoothed)
             return source.lower_inverse(inverse)
         if self.is_triangular:

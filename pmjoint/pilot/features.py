@@ -102,7 +102,7 @@ def unseen_spreads(
             curves.roots[subjects],
         )
         for time in event_times(cause, cohort)
-        if len(subjects := at_risk(curves.cohort, time))
+        if len(subjects := at_risk(hazard, curves.cohort, time))
     ]
     if terms and covariances:
         covariance = np.mean(covariances, axis=0)
@@ -124,7 +124,7 @@ def spreads_at_risk(design: Design, cohort: Cohort, curves: Curves, rough: Sprea
         ridge = 1e-9 * cohort.distinct_rows(hazard.formula)[1].var(axis=0)
         covariance = np.diag(np.r_[(least / 100) ** 2, ridge])
         for time in times:
-            if not len(subjects := at_risk(some, time)):
+            if not len(subjects := at_risk(hazard, some, time)):
                 continue
             weights = _weights(design, hazard, time)
             rows = np.c_[states[subjects] @ weights.T, covariates_at(hazard, some, subjects, time)]

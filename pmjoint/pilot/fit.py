@@ -77,7 +77,7 @@ class _Coordinates:
         design, cohort, structure = self.likelihood.design, self.likelihood.cohort, self.structure
         q = design.n_effects
         self.free = [free for block in self.blocks for free in block.free]
-        rows, columns = np.nonzero(np.tril(structure.correlated, -1))
+        rows, columns = np.nonzero(np.tril(design.correlated, -1))
         ties = np.eye(q)[:, np.unique(structure.same_sd)][structure.same_sd]
         self.mixing = linalg.block_diag(
             *(block.mixing for block in self.blocks), ties, np.eye(len(rows))

@@ -31,7 +31,9 @@ def refuse_noiseless(design: Design, parameters: np.ndarray) -> None:
 
 def warn_of_confounded_errors(design: Design, cohort: Cohort, structure: EffectStructure) -> None:
     for marker, visits in zip(design.markers, cohort.visits, strict=True):
-        if not _has_known_errors(marker) and _errors_look_like_effects(marker, visits, structure):
+        if _has_known_errors(marker):
+            continue
+        if _errors_look_like_effects(design, marker, visits, structure):
             warnings.warn(
                 f"The visits cannot tell the random effects of {marker.spec.name!r} from its "
                 "measurement error, because no subject has more of them than it has effects. So the "
@@ -49,7 +51,7 @@ def _has_known_errors(marker: MarkerDesign) -> bool:
 
 
 def _errors_look_like_effects(
-    marker: MarkerDesign, visits: Visits, structure: EffectStructure
+    design: Design, marker: MarkerDesign, visits: Visits, structure: EffectStructure
 ) -> bool:
     """Whether some covariance of the effects gives each subject's visits an identity covariance."""
     own, size = marker.effects, len(marker.effects)
@@ -65,7 +67,7 @@ def _errors_look_like_effects(
     ]
     later = np.concatenate(lagged)
     earlier = np.concatenate([rows - lag for lag, rows in enumerate(lagged)])
-    a, b = np.nonzero(np.tril(structure.correlated[np.ix_(own, own)], -1))
+    a, b = np.nonzero(np.tril(design.correlated[np.ix_(own, own)], -1))
     covariances = (
         terms[later][:, a] * terms[earlier][:, b] + terms[later][:, b] * terms[earlier][:, a]
     )

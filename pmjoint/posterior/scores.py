@@ -184,7 +184,7 @@ def _conditional(
     at_exit = np.zeros(len(cohort))
     cumulative = np.zeros(len(cohort))
     everyone = np.arange(len(cohort))
-    recorded = masking_logs(design, cohort, points.mean(axis=0)[None])[0]
+    recorded = masking_logs(design, cohort.possible, points.mean(axis=0)[None])[0]
     for k, mean in enumerate(SubjectHazard.means(design, cohort, points, effects, offsets)):
         hazard = mean.hazard
         typical = fit.values(f"{hazard.slug}_baseline")[:, positions].mean(axis=(0, 1))

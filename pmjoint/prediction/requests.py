@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,7 +40,7 @@ def read_patients(fit: Fit, visits: Any, subjects: Any, periods: Any) -> Cohort:
                 "This fit's hazards run from each entry date: pass the patients as a JointData."
             )
         entry = data.subject_covariates([layout.entry_time]).iloc[:, 0].to_numpy(float)
-        cohort = replace(cohort, entry=np.maximum(entry, design.span[0]))
+        cohort = cohort.with_entry(np.maximum(entry, design.span[0]))
     return cohort
 
 

@@ -35,12 +35,13 @@ def baseline_block(design: Design, cause: int, cohort: Cohort) -> Block:
     hazard = design.hazards[cause]
     baseline = hazard.spec.baseline
     priors = {**baseline.priors, **hazard.spec.priors}
-    share = cohort.possible[:, cause] / np.maximum(cohort.possible.sum(axis=1), 1)
-    crude = float(np.log(share.sum() / winsorised(cohort.exit - cohort.entry).sum()))
+    episodes = cohort.episodes
+    share = episodes.possible[:, cause] / np.maximum(episodes.possible.sum(axis=1), 1)
+    crude = float(np.log(share.sum() / winsorised(_times_at_risk(hazard, cohort)).sum()))
     level = Free("level", only_prior(priors, "level", normal(crude, LEVEL_SD)), 1.0, crude)
     given = _given(hazard, priors)
     _refuse_unused(hazard, priors, given)
-    events, follow_up = winsorised(cohort.exit[share > 0]), over_follow_up(hazard, cohort)
+    events, follow_up = winsorised(episodes.stop[share > 0]), over_follow_up(hazard, cohort)
     if _is_local(hazard):
         free, mixing = _local(hazard, events, follow_up, level, priors, any(given))
     else:
@@ -53,13 +54,19 @@ def baseline_block(design: Design, cause: int, cohort: Cohort) -> Block:
             if baseline.links()[j] == "rate" != item[1]:
                 free[j] = replace(free[j], label=f"log of {free[j].label}")
 
-    strata = hazard.stratum(cohort)
+    strata = hazard.stratum(cohort)[episodes.subject]
     for stratum in range(max(len(hazard.strata), 1)):
-        _refuse_flat(hazard, given, cohort.exit[(share == 1) & (strata == stratum)])
+        _refuse_flat(hazard, given, episodes.stop[(share == 1) & (strata == stratum)])
     if hazard.strata:
         free = [replace(f, label=f"{name}: {f.label}") for name in hazard.strata for f in free]
         mixing = linalg.block_diag(*[mixing] * len(hazard.strata))
     return Block(f"{hazard.slug}_baseline", design.at(hazard, "baseline"), free, mixing)
+
+
+def _times_at_risk(hazard: HazardDesign, cohort: Cohort) -> np.ndarray:
+    """The total of each subject who is ever in a state that the hazard leaves."""
+    episodes = cohort.episodes.take(cohort.episodes.is_in(hazard.leaves))
+    return np.add.reduceat(episodes.stop - episodes.start, np.flatnonzero(episodes.is_first()))
 
 
 def _refuse_unused(hazard: HazardDesign, priors: Mapping[str, Any], given: list[Any]) -> None:

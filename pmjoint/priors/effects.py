@@ -1,4 +1,4 @@
-"""Which random effects are correlated or share an SD, and the natural size of each."""
+"""Which random effects share an SD, and the natural size of each."""
 
 from typing import NamedTuple
 
@@ -15,9 +15,7 @@ from pmjoint.priors.spreads import residual_sizes
 
 
 class EffectStructure(NamedTuple):
-    """``smoothed`` marks a penalised spline's knot effects, which the covariance does not cover.
-
-    ``same_sd`` gives the first effect whose SD each one shares.
+    """``same_sd`` gives the first effect whose SD each one shares.
 
     The effects are ``basis`` times the *standard* effects: the curve's level at a typical first
     visit, then its changes from there along time terms made orthogonal over the visits. Those do
@@ -25,8 +23,6 @@ class EffectStructure(NamedTuple):
     """
 
     units: np.ndarray
-    correlated: np.ndarray
-    smoothed: np.ndarray
     same_sd: np.ndarray
     basis: np.ndarray
     standard_units: np.ndarray
@@ -36,8 +32,9 @@ class EffectStructure(NamedTuple):
 
 def effect_structure(design: Design, cohort: Cohort) -> EffectStructure:
     q, covariance = design.n_effects, design.spec.covariance
-    units, same_sd = np.zeros(q), np.arange(q)
-    basis, standard_units, guessed_sds = np.eye(q), np.zeros(q), np.zeros(q)
+    # An effect that no marker owns is on a log scale, where 1 is a natural size.
+    units, same_sd = np.ones(q), np.arange(q)
+    basis, standard_units, guessed_sds = np.eye(q), np.ones(q), np.full(q, 0.5)
     for marker, visits in zip(design.markers, cohort.visits, strict=True):
         units[marker.effects] = column_units(marker, visits)[marker.random]
         knots = marker.effects[marker.random >= marker.n_plain]
@@ -56,9 +53,7 @@ def effect_structure(design: Design, cohort: Cohort) -> EffectStructure:
         standard_units[plain] = marker.spread / residual_sizes(terms)
         guessed_sds[plain] = marker.spread / 2 / np.sqrt((terms**2).mean(axis=0))
     guess = lower_factor(basis * guessed_sds)
-    return EffectStructure(
-        units, design.correlated, design.smoothed, same_sd, basis, standard_units, guess
-    )
+    return EffectStructure(units, same_sd, basis, standard_units, guess)
 
 
 def _standard_basis(marker: MarkerDesign, visits: Visits, columns: np.ndarray) -> np.ndarray:

@@ -35,7 +35,7 @@ def family_blocks(design: Design, marker: MarkerDesign) -> list[Block]:
 
 def masking_block(design: Design, cohort: Cohort) -> Block:
     """The log odds of being masked: a common level, plus the log of each cause's relative odds."""
-    spec, sizes = design.spec, cohort.possible.sum(axis=1)
+    spec, sizes = design.spec, cohort.episodes.possible.sum(axis=1)
     if not (sizes > 1).any():
         raise DataError("The spec has masking odds, but no event in the data has an unknown cause.")
     crude = float(special.logit((sizes > 1).sum() / (sizes > 0).sum()))

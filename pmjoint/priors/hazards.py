@@ -118,7 +118,7 @@ def _curve_free(
     main = Free(association.label(), normal(0, WEAK * unit), unit)
     free, centring = [main], np.eye(len(link.labels))
     if association.varying:
-        basis = hazard.varying_basis(association, cohort.exit[cohort.possible.any(axis=1)])
+        basis = hazard.varying_basis(association, cohort.episodes.stop[cohort.episodes.has_event()])
         size = basis.shape[1]
         directions, sds = smooth_coordinates(basis, difference_penalty(size, 2))
         prior = only_prior(association.priors, "smoothing", smoothing_prior(unit))

@@ -56,11 +56,15 @@ def spreads_over_time(basis: Callable[[np.ndarray], np.ndarray], *times: np.ndar
 def event_times(hazard_index: int, cohort: Cohort) -> np.ndarray:
     """Some of the times at which that cause may have acted, evenly spaced in rank."""
     levels = (np.arange(_RISK_SETS) + 0.5) / _RISK_SETS
-    return np.quantile(cohort.exit[cohort.possible[:, hazard_index]], levels, method="lower")
+    episodes = cohort.episodes
+    return np.quantile(episodes.stop[episodes.possible[:, hazard_index]], levels, method="lower")
 
 
-def at_risk(cohort: Cohort, time: float) -> np.ndarray:
-    return np.flatnonzero((cohort.entry < time) & (cohort.exit >= time))
+def at_risk(hazard: HazardDesign, cohort: Cohort, time: float) -> np.ndarray:
+    """The subjects on whom the hazard acts at that time."""
+    episodes = cohort.episodes
+    is_current = (episodes.start < time) & (episodes.stop >= time)
+    return episodes.subject[is_current & episodes.is_in(hazard.leaves)]
 
 
 def covariates_at(
@@ -89,7 +93,7 @@ def covariate_spreads(hazard: HazardDesign, times: np.ndarray, cohort: Cohort) -
     overall = spreads(everyone)
     covariance = np.diag(_LEAST_SHARE * overall**2)
     for time in times:
-        subjects = at_risk(cohort, time)
+        subjects = at_risk(hazard, cohort, time)
         rows = covariates_at(hazard, cohort, subjects, time)
         covariance += within_strata(rows, hazard.stratum(cohort)[subjects]) / len(times)
     return np.minimum(given_others(covariance), overall)

@@ -6,7 +6,6 @@ easy problem, and from there climbs the real posterior.
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import numpy as np
 from scipy import special
@@ -134,6 +133,6 @@ def _fit_of(logs: np.ndarray, possible: np.ndarray) -> float:
 def with_causes(likelihood: Likelihood, possible: np.ndarray) -> Likelihood:
     units = likelihood.units
     return likelihood._replace(
-        cohort=replace(likelihood.cohort, possible=possible),
+        cohort=likelihood.cohort.with_possible(possible),
         units=units._replace(possible=possible[units.subject] & units.possible),
     )

@@ -1,7 +1,6 @@
 """``simulate``: tables of visits and subjects drawn from a spec or a fit."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -133,7 +132,7 @@ def simulate(
     if like:
         pairs = zip(design.spec.markers, schedules, strict=True)
         schedules = [_measurable(marker, cohort, planned) for marker, planned in pairs]
-    cohort = cohort if starts is None else replace(cohort, entry=starts)
+    cohort = cohort if starts is None else cohort.with_entry(starts)
     if (cohort.entry < design.span[0]).any() or (limit < cohort.entry).any():
         raise SpecError(
             f"Every entry must be between the origin, {lower_bound(design.span[0])}, and censoring."
