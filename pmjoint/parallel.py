@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
+from copy import deepcopy
 from functools import cached_property
 
 import numba
+import numpy as np
 import scipy.linalg  # noqa: F401 (loads SciPy's own BLAS before the libraries are listed)
 from rich.console import Console
 from rich.progress import Progress
@@ -21,6 +23,7 @@ from threadpoolctl import ThreadpoolController
 from pmjoint.arguments import require_count
 
 _MOST_CORES = 4_096
+_MOST_NUMBERS = 200_000_000  # in all threads' working arrays together: 1.6 GB
 _QUIET_SECONDS = 2.0  # a step that ends sooner shows no bar
 _CORES: ContextVar[int | None] = ContextVar("cores", default=None)
 _PROGRESSBAR = ContextVar("progressbar", default=True)
@@ -69,14 +72,30 @@ def _available() -> int:
     return min(most, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else most
 
 
+def require_cores(cores: int | None) -> None:
+    if cores is not None:
+        require_count("cores", cores, 1, _MOST_CORES)
+
+
+def affordable(numbers_each: int) -> int:
+    """As many of the cores as memory allows, if a thread holds that many numbers at a time."""
+    return max(min(n_cores(), _MOST_NUMBERS // max(numbers_each, 1)), 1)
+
+
+def streams(rng: np.random.Generator, count: int) -> list[np.random.Generator]:
+    """Independent generators for ``count`` parts. The first is ``rng`` itself."""
+    # ``rng.spawn`` would give the same streams however far the caller has advanced ``rng``.
+    parent = np.random.default_rng(deepcopy(rng).integers(2**63))
+    return [rng, *parent.spawn(count - 1)] if count else []
+
+
 @contextmanager
 def using(cores: int | None, progressbar: bool = True) -> Iterator[None]:
     """Work on that many cores, with BLAS on one thread. None leaves the number as it is.
 
     ``progressbar=False`` hides every bar inside, whatever an inner call asks for.
     """
-    if cores is not None:
-        require_count("cores", cores, 1, _MOST_CORES)
+    require_cores(cores)
     cores_token = _CORES.set(cores or _CORES.get())
     progressbar_token = _PROGRESSBAR.set(progressbar and _PROGRESSBAR.get())
     try:

@@ -120,3 +120,19 @@ def test_a_log_file_gets_no_bar(every_step_is_long, monkeypatch, capsys):
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     assert parallel.each(abs, range(3), "Step") == [0, 1, 2]
     assert not capsys.readouterr().err
+
+
+def test_memory_limits_the_cores_but_leaves_one():
+    with parallel.using(16):
+        counts = [parallel.affordable(parallel._MOST_NUMBERS // share) for share in (100, 5)]
+        assert counts == [16, 5]
+        assert parallel.affordable(3 * parallel._MOST_NUMBERS) == 1
+
+
+def test_streams_differ_from_each_other_and_follow_the_generators_state():
+    rng = np.random.default_rng(1)
+    first, later = ([stream.random() for stream in parallel.streams(rng, 3)] for _ in range(2))
+    assert len({*first, *later}) == 6
+    assert first[0] == np.random.default_rng(1).random()
+    assert first == [stream.random() for stream in parallel.streams(np.random.default_rng(1), 3)]
+    assert parallel.streams(rng, 0) == []

@@ -10,6 +10,7 @@ import pandas as pd
 import xarray as xr
 from pymc.util import RandomState
 
+from pmjoint import parallel
 from pmjoint.accuracy.risks import Risks, Source, read_risks
 from pmjoint.accuracy.unknown import membership
 from pmjoint.accuracy.window import Weights, Window
@@ -34,6 +35,7 @@ def auc(
     bootstrap: int = 1_000,
     prob: float = 0.95,
     random_seed: RandomState = 0,
+    cores: int | None = None,
 ) -> pd.DataFrame:
     """The chance that a subject who has the cause by the horizon had a higher risk than one who
     does not. Those with a competing event are among the latter.
@@ -56,6 +58,8 @@ def auc(
         that were fitted need none.
     bootstrap, prob
         The number of replicates, or 0 for none, and the interval's coverage. Risks are held fixed.
+    cores
+        How many to work on: by default, all that the process may use. The result is the same.
 
     Returns
     -------
@@ -64,13 +68,14 @@ def auc(
         ``events`` known to be of that cause, and of events of ``unknown`` cause that may be.
     """
     terms = GivenTerms(marker_terms, hazard_terms)
-    read = read_risks(risks, data, landmark, horizon, cause, periods, terms, random_seed)
+    with parallel.using(cores):
+        read = read_risks(risks, data, landmark, horizon, cause, periods, terms, random_seed)
 
-    def row(k: int, risk: np.ndarray) -> dict[str, Any]:
-        curve = _Curve(read.window, k, risk[:, 0])
-        return _named("auc", read.window.estimate(curve.area, bootstrap, prob, random_seed))
+        def row(k: int, risk: np.ndarray) -> dict[str, Any]:
+            curve = _Curve(read.window, k, risk[:, 0])
+            return _named("auc", read.window.estimate(curve.area, bootstrap, prob, random_seed))
 
-    return _by_cause(read, row)
+        return _by_cause(read, row)
 
 
 def roc(
@@ -86,23 +91,25 @@ def roc(
     bootstrap: int = 1_000,
     prob: float = 0.95,
     random_seed: RandomState = 0,
+    cores: int | None = None,
 ) -> pd.DataFrame:
     """The ``sensitivity`` and ``specificity``, with intervals, of calling a risk at or above each
     ``threshold`` positive. Arguments are as for `auc`. At most 1,000 thresholds are listed."""
     terms = GivenTerms(marker_terms, hazard_terms)
-    read = read_risks(risks, data, landmark, horizon, cause, periods, terms, random_seed)
-    tables = []
-    for k, risk in read.values.items():
-        curve = _Curve(read.window, k, risk[:, 0])
-        last = len(curve.thresholds) - 1
-        shown = np.unique(np.linspace(0, last, _THRESHOLDS).round().astype(int))
-        rates = partial(curve.rates, shown=shown)
-        true, false = read.window.estimate(rates, bootstrap, prob, random_seed).swapaxes(0, 1)
-        columns = {"cause": read.window.causes[k], "threshold": curve.thresholds[shown]}
-        columns |= _named("sensitivity", true, "sensitivity_")
-        columns |= _named("specificity", 1 - false[[0, 2, 1]], "specificity_")
-        tables.append(pd.DataFrame(columns))
-    return pd.concat(tables, ignore_index=True)
+    with parallel.using(cores):
+        read = read_risks(risks, data, landmark, horizon, cause, periods, terms, random_seed)
+        tables = []
+        for k, risk in read.values.items():
+            curve = _Curve(read.window, k, risk[:, 0])
+            last = len(curve.thresholds) - 1
+            shown = np.unique(np.linspace(0, last, _THRESHOLDS).round().astype(int))
+            rates = partial(curve.rates, shown=shown)
+            true, false = read.window.estimate(rates, bootstrap, prob, random_seed).swapaxes(0, 1)
+            columns = {"cause": read.window.causes[k], "threshold": curve.thresholds[shown]}
+            columns |= _named("sensitivity", true, "sensitivity_")
+            columns |= _named("specificity", 1 - false[[0, 2, 1]], "specificity_")
+            tables.append(pd.DataFrame(columns))
+        return pd.concat(tables, ignore_index=True)
 
 
 def brier(
@@ -118,14 +125,16 @@ def brier(
     bootstrap: int = 1_000,
     prob: float = 0.95,
     random_seed: RandomState = 0,
+    cores: int | None = None,
 ) -> pd.DataFrame:
     """The mean squared error of the risks at the horizon. Arguments and counts are as for `auc`.
 
     ``null`` is the score of giving everyone the observed incidence, which a useful model beats.
     """
     terms = GivenTerms(marker_terms, hazard_terms)
-    read = read_risks(risks, data, landmark, horizon, cause, periods, terms, random_seed)
-    return _brier_table("brier", read, np.ones(1), bootstrap, prob, random_seed)
+    with parallel.using(cores):
+        read = read_risks(risks, data, landmark, horizon, cause, periods, terms, random_seed)
+        return _brier_table("brier", read, np.ones(1), bootstrap, prob, random_seed)
 
 
 def integrated_brier(
@@ -141,6 +150,7 @@ def integrated_brier(
     bootstrap: int = 1_000,
     prob: float = 0.95,
     random_seed: RandomState = 0,
+    cores: int | None = None,
 ) -> pd.DataFrame:
     """`brier` averaged over time from the landmark to the horizon, by the trapezoid rule.
 
@@ -148,13 +158,14 @@ def integrated_brier(
     for each time.
     """
     terms = GivenTerms(marker_terms, hazard_terms)
-    read = read_risks(
-        risks, data, landmark, horizon, cause, periods, terms, random_seed, over_time=True
-    )
-    # The score is zero at the landmark itself, so that end needs no weight.
-    gaps = np.diff(np.r_[landmark, read.times, horizon])
-    shares = (gaps[:-1] + gaps[1:]) / (2 * (horizon - landmark))
-    return _brier_table("integrated_brier", read, shares, bootstrap, prob, random_seed)
+    with parallel.using(cores):
+        read = read_risks(
+            risks, data, landmark, horizon, cause, periods, terms, random_seed, over_time=True
+        )
+        # The score is zero at the landmark itself, so that end needs no weight.
+        gaps = np.diff(np.r_[landmark, read.times, horizon])
+        shares = (gaps[:-1] + gaps[1:]) / (2 * (horizon - landmark))
+        return _brier_table("integrated_brier", read, shares, bootstrap, prob, random_seed)
 
 
 def calibration(
@@ -171,6 +182,7 @@ def calibration(
     bootstrap: int = 1_000,
     prob: float = 0.95,
     random_seed: RandomState = 0,
+    cores: int | None = None,
 ) -> pd.DataFrame:
     """The mean ``predicted`` risk and the ``observed`` incidence in equal ``groups`` by risk.
 
@@ -178,14 +190,15 @@ def calibration(
     """
     require_count("groups", groups, 1, 1_000)
     terms = GivenTerms(marker_terms, hazard_terms)
-    read = read_risks(risks, data, landmark, horizon, cause, periods, terms, random_seed)
-    tables = {
-        read.window.causes[k]: _calibrated(
-            read.window, k, risk[:, 0], groups, bootstrap, prob, random_seed
-        )
-        for k, risk in read.values.items()
-    }
-    return pd.concat(tables, names=["cause", "group"]).reset_index()
+    with parallel.using(cores):
+        read = read_risks(risks, data, landmark, horizon, cause, periods, terms, random_seed)
+        tables = {
+            read.window.causes[k]: _calibrated(
+                read.window, k, risk[:, 0], groups, bootstrap, prob, random_seed
+            )
+            for k, risk in read.values.items()
+        }
+        return pd.concat(tables, names=["cause", "group"]).reset_index()
 
 
 class _Curve:

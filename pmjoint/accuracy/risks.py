@@ -15,7 +15,7 @@ from pmjoint.prediction.ids import keys_of, refuse_row_numbers
 from pmjoint.prediction.patients import predict_incidence
 from pmjoint.prediction.terms import GivenTerms
 
-Source = xr.DataTree | pd.Series
+type Source = xr.DataTree | pd.Series
 DRAWS = 400  # the Monte Carlo error of a mean risk is then a twentieth of its posterior SD
 _STEPS = 20  # of a fit's risks from landmark to horizon
 

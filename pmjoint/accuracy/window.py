@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pymc.util import RandomState, get_random_generator
 
+from pmjoint import parallel
 from pmjoint.accuracy.unknown import CauseShares
 from pmjoint.arguments import require_count, require_probability
 from pmjoint.data import JointData, some
@@ -14,6 +15,7 @@ from pmjoint.data.rounding import lower_bound, snapped_to_any, upper_bound
 from pmjoint.errors import DataError, SpecError
 
 _CELLS = 500_000  # replicates × subjects at a time
+_ARRAYS = 12  # of that size, which a statistic and its weights hold at once
 
 
 class Weights(NamedTuple):
@@ -117,12 +119,18 @@ class Window:
         """
         require_count("bootstrap", bootstrap, 0, 100_000)
         require_probability(prob)
-        rng, size = get_random_generator(random_seed), max(_CELLS // len(self), 1)
+        size = max(_CELLS // len(self), 1)
+        sizes = [min(size, left) for left in range(bootstrap, 0, -size)]
+        streams = parallel.streams(get_random_generator(random_seed), len(sizes))
+
+        def replicated(part: int) -> np.ndarray:
+            counts = streams[part].standard_exponential((sizes[part], len(self)))
+            return statistic(self.weights(counts))
+
         value = statistic(self.weights(np.ones((1, len(self)))))
-        replicates = [
-            statistic(self.weights(rng.standard_exponential((min(size, left), len(self)))))
-            for left in range(bootstrap, 0, -size)
-        ] or [value * np.nan]
+        with parallel.using(parallel.affordable(_ARRAYS * size * len(self))):
+            replicates = parallel.each(replicated, range(len(sizes)), "Bootstrapping")
+        replicates = replicates or [value * np.nan]
         bounds = np.quantile(np.concatenate(replicates), [(1 - prob) / 2, (1 + prob) / 2], axis=0)
         return np.concatenate([value, bounds])
 

@@ -1,6 +1,6 @@
 """Predictive checks: the study run again under a fit or a prior, dropout and censoring included."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from pymc.util import RandomState, get_random_generator
 
+from pmjoint import parallel
 from pmjoint.accuracy.unknown import CauseShares
 from pmjoint.arguments import require_count, require_probability
 from pmjoint.checks.nonparametric import aalen_johansen, followed_times
@@ -27,12 +28,17 @@ from pmjoint.prediction.plans import with_plan
 from pmjoint.prediction.terms import GivenTerms, TermValues, subject_terms
 
 _QUANTILES = (0.1, 0.5, 0.9)
+_SUBJECTS_PER_CORE = 1_000  # a smaller study's time goes in Python, at which threads take turns
+_NUMBERS_PER_ROW = (
+    12  # that a replicate holds for each subject or visit, beside the markers' states
+)
 
 
 class _Study(NamedTuple):
     parameters: np.ndarray
     offsets: np.ndarray | None
     outcomes: Outcomes
+    rng: np.random.Generator
 
 
 def check_incidence(
@@ -46,6 +52,7 @@ def check_incidence(
     draws: int = 200,
     prob: float = 0.95,
     random_seed: RandomState = 0,
+    cores: int | None = None,
 ) -> xr.Dataset:
     """Each cause's nonparametric cumulative incidence, in the data and in replicated studies.
 
@@ -90,14 +97,17 @@ def check_incidence(
         return aalen_johansen(cohort.entry, exit, possible, times[covered], stretch.start)
 
     sets, chances = _masking(cohort)
-    replicated = []
-    given = GivenTerms(marker_terms, hazard_terms)
-    for *_, outcomes in _studies(fit, _continued(fit, periods), given, draws, rng):
-        known = outcomes.cause[:, None] == np.arange(sets.shape[1])
+
+    def replicate(study: _Study) -> np.ndarray:
+        known = study.outcomes.cause[:, None] == np.arange(sets.shape[1])
         # Causes are hidden as often as in the data, so the band has that noise too.
-        which = (rng.random((len(known), 1)) >= (known @ chances).cumsum(axis=1)).sum(axis=1)
+        uniforms = study.rng.random((len(known), 1))
+        which = (uniforms >= (known @ chances).cumsum(axis=1)).sum(axis=1)
         possible = known | np.vstack([sets, np.zeros(sets.shape[1], bool)])[which]
-        replicated.append(curves(outcomes.exit, possible))
+        return curves(study.outcomes.exit, possible)
+
+    given = GivenTerms(marker_terms, hazard_terms)
+    replicated = _each_study(replicate, fit, _continued(fit, periods), given, draws, rng, cores)
     coords = {"cause": list(fit.design.spec.causes), "time": labels[covered]}
     result = _comparison(fit, curves(cohort.exit, cohort.possible), replicated, coords, prob)
     return result.reindex(time=labels).assign_attrs(start=stretch.start)
@@ -113,6 +123,7 @@ def check_marker(
     draws: int = 200,
     prob: float = 0.95,
     random_seed: RandomState = 0,
+    cores: int | None = None,
 ) -> xr.Dataset:
     """The 10th, 50th and 90th percentile of a marker over time, in the data and in replicates.
 
@@ -137,21 +148,30 @@ def check_marker(
     ends = np.unique(np.quantile(real.time, np.arange(1, periods + 1) / periods, method="lower"))
 
     def by_period(visits: Visits, values: np.ndarray) -> np.ndarray:
-        period = np.searchsorted(ends, visits.time)
-        groups = (values[period == j] for j in range(len(ends)))
+        period = np.searchsorted(ends, visits.time).astype(np.uint8)  # bytes sort in one pass
+        order = np.argsort(period, kind="stable")
+        bounds = np.cumsum(np.bincount(period, minlength=len(ends)))
+        groups = np.split(values[order], bounds)[: len(ends)]
         if discrete:  # percentiles of a few levels would hardly move
             return np.array([[g.mean() if len(g) else np.nan for g in groups]])
         return np.array([np.quantile(g if len(g) else np.nan, _QUANTILES) for g in groups]).T
 
-    replicated = []
+    # Censoring is kept as it was, so only those with an event can be followed for longer.
+    latest = np.where(cohort.possible.any(axis=1), cohort.exit.max(), cohort.exit)
+    schedule = schedule_like(cohort, cohort.visits[index], latest)
+    no_visits = Visits(*(column[:0] for column in schedule))
+
+    def replicate(study: _Study) -> np.ndarray:
+        parameters, offsets, outcomes, stream = study
+        schedules = [no_visits] * len(design.markers)
+        schedules[index] = until(schedule, outcomes.exit)
+        drawn = draw_values(
+            design, cohort, parameters, outcomes.effects, schedules, stream, offsets
+        )
+        return by_period(drawn[index], drawn[index].value)
+
     given = GivenTerms(marker_terms, hazard_terms)
-    for parameters, offsets, outcomes in _studies(fit, cohort, given, draws, rng):
-        schedules = [
-            until(schedule_like(cohort, visits, outcomes.exit), outcomes.exit)
-            for visits in cohort.visits
-        ]
-        drawn = draw_values(design, cohort, parameters, outcomes.effects, schedules, rng, offsets)
-        replicated.append(by_period(drawn[index], drawn[index].value))
+    replicated = _each_study(replicate, fit, cohort, given, draws, rng, cores, len(schedule.time))
     coords = {
         "quantile": ["mean"] if discrete else list(_QUANTILES),
         "time": by_period(real, real.time)[int(not discrete)],
@@ -169,21 +189,39 @@ def _continued(fit: Fit, periods: pd.DataFrame | None) -> Cohort:
     return with_plan(design, recorded, cohort.exit, periods, None)
 
 
-def _studies(
-    fit: Fit, cohort: Cohort, given: GivenTerms, draws: int, rng: np.random.Generator
-) -> Iterator[_Study]:
-    """New effects, not the fitted ones: those have seen the outcomes, and would hide a poor fit."""
-    is_prior = "is_prior" in fit.posterior.attrs
+def _each_study(
+    statistic: Callable[[_Study], np.ndarray],
+    fit: Fit,
+    cohort: Cohort,
+    given: GivenTerms,
+    draws: int,
+    rng: np.random.Generator,
+    cores: int | None,
+    n_visits: int = 0,
+) -> list[np.ndarray]:
+    """A ``statistic``, which may draw up to ``n_visits`` measurements, of each replicated study.
+
+    They have new effects: the fitted ones have seen the outcomes, and would hide a poor fit.
+    """
+    design, points, is_prior = fit.design, fit.parameters, "is_prior" in fit.posterior.attrs
     terms = subject_terms(fit, fit.cohort, given, has_outcomes=True)
-    for position in np.linspace(0, fit.n_draws - 1, draws).astype(int):
-        chain, draw = divmod(position, fit.shape[1])
-        parameters, offsets = fit.parameters[chain, draw], terms.at(chain, draw)
-        censoring = censoring_like(cohort, rng)
+    positions = np.linspace(0, fit.n_draws - 1, draws).astype(int)
+    streams = parallel.streams(rng, draws)
+
+    def replicate(index: int) -> np.ndarray:
+        chain, draw = divmod(positions[index], fit.shape[1])
+        parameters, offsets, stream = points[chain, draw], terms.at(chain, draw), streams[index]
+        censoring = censoring_like(cohort, stream)
         with np.errstate(all="ignore" if is_prior else None):
             outcomes = draw_outcomes(
-                fit.design, cohort, parameters, censoring, rng, offsets, is_prior
+                design, cohort, parameters, censoring, stream, offsets, is_prior
             )
-        yield _Study(parameters, offsets, outcomes)
+        return statistic(_Study(parameters, offsets, outcomes, stream))
+
+    held_at_once = (3 * len(cohort) + n_visits) * (_NUMBERS_PER_ROW + len(design.effect_of))
+    useful = max(len(cohort) // _SUBJECTS_PER_CORE, 1)
+    with parallel.using(cores), parallel.using(min(parallel.affordable(held_at_once), useful)):
+        return parallel.each(replicate, range(draws), "Replicating the study")
 
 
 def _masking(cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:

@@ -49,9 +49,13 @@ def _interval(
     # The polynomial behind exp gives a hair over one at zero.
     left = state[n_causes] * minimum(exp(-spent), 1.0)
     fall, everyone = state[n_causes] - left, lanes(1e-300)
+    # With one cause or one node, survival within the interval cancels from the shares.
+    cancels = n_causes == 1 or count == 1
     for k in range(n_causes):
-        work[k, count] = 0.0 if n_causes > 1 else 1.0
-    for n in range(count if n_causes > 1 else 0):
+        work[k, count] = 0.0
+        if cancels:
+            work[k, count] = work[k, 0] if n_causes > 1 else lanes(1.0)
+    for n in range(0 if cancels else count):
         before = lanes(0.0)
         for m in range(count):
             before += sums[n, m] * work[n_causes, m]
@@ -70,19 +74,22 @@ def _run(
     slots: Array, ends: Array, path: Array, weight: Array, rows: Any, sums: Array,
     own: Array, shared: Array, scratch: Array, out: Array,
 ) -> None:  # fmt: skip
-    work, state = view(scratch), view(scratch[-1, : out.shape[3]])
+    size = out.shape[1]
+    work, state, reached = view(scratch), view(scratch[-1, :size]), view(scratch[-2, :size])
+    results = view(out)
     for subject in range(len(path)):
         for block in range(own.shape[1]):
-            for k in range(len(state)):
-                state[k] = 1.0 if k == len(state) - 1 else 0.0
+            for k in range(size):
+                state[k] = 1.0 if k == size - 1 else 0.0
             for interval in range(ends[path[subject]], ends[path[subject] + 1]):
-                target = (
-                    state if slots[interval] < 0 else view(out[subject, block, slots[interval]])
-                )
+                slot = slots[interval]
                 _interval(
-                    interval * len(sums), weight, rows, sums,
-                    view(own[subject, block]), view(shared[block]), work, state, target,
+                    interval * len(sums), weight, rows, sums, view(own[subject, block]),
+                    view(shared[block]), work, state, state if slot < 0 else reached,
                 )  # fmt: skip
+                if slot >= 0:
+                    for k in range(size):
+                        results[subject, k, slot, block] = reached[k]
 
 
 def _entry_point(version: str) -> Any:
@@ -180,8 +187,9 @@ def incidences(
         own += [constant[..., None], weights]
     shared = _in_lanes(np.hstack([parameters[:, design.at(h, "baseline")] for h in design.hazards]))
     size = len(design.hazards) + 1
-    out = np.empty((len(cohort), len(shared), route.n_times, size, WIDTH))
-    scratch = np.zeros((size + 1, max(len(route.sums) + 1, size), WIDTH))
+    # With the draws last, the result is a view of this, and means over them are fast.
+    out = np.empty((len(cohort), size, route.n_times, len(shared), WIDTH))
+    scratch = np.zeros((size + 2, max(len(route.sums) + 1, size), WIDTH))
     own_lanes = _in_lanes(np.concatenate(own, axis=-1))
     _kernel(
         route.slots,
@@ -195,6 +203,4 @@ def incidences(
         scratch,
         out,
     )
-    return out.transpose(1, 4, 0, 3, 2).reshape(-1, len(cohort), size, route.n_times)[
-        : len(parameters)
-    ]
+    return np.moveaxis(out.reshape(*out.shape[:3], -1), -1, 0)[: len(parameters)]

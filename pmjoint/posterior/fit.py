@@ -136,16 +136,22 @@ class Fit:
         """(chain × position, parameter)."""
         return self.parameters[:, positions].reshape(-1, self.design.n_parameters)
 
-    def offsets(self, positions: Any, subjects: Any = slice(None)) -> np.ndarray | None:
+    def of_subjects(
+        self, name: str, positions: np.ndarray, subjects: np.ndarray | slice
+    ) -> np.ndarray:
+        """(chain × position, subject, ...). Only those subjects' draws are copied."""
+        values = self.values(name)[:, :, subjects][:, positions]
+        return values.reshape(self.shape[0] * len(positions), *values.shape[2:])
+
+    def offsets(
+        self, positions: np.ndarray, subjects: np.ndarray | slice = slice(None)
+    ) -> np.ndarray | None:
         """The user's added terms, if any: (chain × position, subject, marker or cause)."""
         if not (added := self.record["added_terms"]):
             return None
-        terms = {name: self.values(name)[:, positions][:, :, subjects] for name in added}
+        terms = {name: self.of_subjects(name, positions, subjects) for name in added}
         zero = np.zeros_like(terms[added[0]])
-        stacked = np.stack(
-            [terms.get(f"{slug}_added", zero) for slug in self.design.slugs], axis=-1
-        )
-        return stacked.reshape(-1, *stacked.shape[2:])
+        return np.stack([terms.get(f"{slug}_added", zero) for slug in self.design.slugs], axis=-1)
 
     @cached_property
     def typical_offsets(self) -> np.ndarray:

@@ -8,14 +8,17 @@ import pymc as pm
 import xarray as xr
 from arviz_stats import psense
 
+from pmjoint import parallel
 from pmjoint.arguments import choose
 from pmjoint.components.base import from_record
 from pmjoint.model.graphs import PYTHON
 from pmjoint.posterior.fit import Fit
-from pmjoint.posterior.scores import GROUPS, add_log_likelihood
+from pmjoint.posterior.scores import GROUPS, MIN_DRAWS, add_log_likelihood
 from pmjoint.posterior.summary import labelled_draws
 
 _THRESHOLD = 0.05
+_DRAWS = 2_000
+_MOST_NUMBERS = 100_000_000  # subjects × draws of the joint score: 0.8 GB
 ADDED_PRIORS, ADDED_LIKELIHOODS = "log_prior_added", "log_likelihood_added"
 """The groups in which ``sample`` keeps the log densities of what the user added to a model."""
 
@@ -50,21 +53,30 @@ def _with_added(densities: xr.Dataset, fit: Fit, group: str) -> xr.Dataset:
     return densities.merge(fit.idata[group].to_dataset(), join="left")
 
 
-def power_scaling(idata: xr.DataTree, priors: list[str] | None = None) -> pd.DataFrame:
+def power_scaling(
+    idata: xr.DataTree, priors: list[str] | None = None, *, cores: int | None = None
+) -> pd.DataFrame:
     """How much each parameter moves when the priors, or the likelihood, are raised to a power near 1.
 
     ``prior`` and ``likelihood`` are ArviZ's ``psense`` values. Above 0.05 in both, prior and data
     conflict; in the prior alone, the data say little. ``priors`` limits the scaling to some
     variables' priors, such as ``["death_association"]``. In a fit made by ``sample``, your own
     variables and each ``pm.Potential`` count as priors, and your own observed variables as data.
+
+    ``likelihood`` uses the fit's joint score. Without one it scores 2,000 draws, and above 50,000
+    subjects fewer, down to 400.
     """
     fit = Fit(idata)
     log_prior = log_priors(fit)
     for name in priors or ():
         choose("variable with a prior", name, list(log_prior))
     if GROUPS["joint"] not in idata.children:
-        idata = add_log_likelihood(idata, "joint", draws=2_000)
-    total = _with_added(idata[GROUPS["joint"]].to_dataset().sum("subject"), fit, ADDED_LIKELIHOODS)
+        n_scored = min(max(_MOST_NUMBERS // len(fit.cohort), MIN_DRAWS), _DRAWS)
+        with parallel.using(cores):
+            idata = add_log_likelihood(idata, "joint", draws=n_scored)
+    # Skipping blanks, of which there are none, would copy the whole group.
+    joint = idata[GROUPS["joint"]].to_dataset().sum("subject", skipna=False)
+    total = _with_added(joint, fit, ADDED_LIKELIHOODS)
     draws = {label: values for label, values in labelled_draws(fit).items() if np.ptp(values) > 0}
     values = xr.DataArray(
         list(draws.values()),

@@ -1,12 +1,14 @@
 """Dynamic predictions: a patient's future, given their visits and survival up to a landmark."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xarray as xr
 from pymc.util import RandomState, get_random_generator
 
+from pmjoint import parallel
 from pmjoint.data import Histories, JointData
 from pmjoint.data.rounding import snapped
 from pmjoint.design.cohort import Cohort
@@ -24,10 +26,17 @@ from pmjoint.prediction.requests import check_reach, read_landmarks, read_patien
 from pmjoint.prediction.terms import GivenTerms, TermValues, subject_terms
 
 DRAWS = 1_000
-_NUMBERS_AT_ONCE = 12_000_000
+# Threads take turns at Python, so a batch is large enough for each call of the kernel to be long.
+_NUMBERS_AT_ONCE = 8_000_000
+_MOST_PATIENTS = 2_000
+# A batch's results come in slices, so that no large array is made only to be averaged.
+_NUMBERS_IN_SLICE = 2_000_000
+_NUMBERS_FOR_A_TIME = 200  # in a patient's path
 
 
 class _Batch(NamedTuple):
+    """Some patients, with draws of all that their futures depend on."""
+
     cohort: Cohort
     landmark: np.ndarray
     times: np.ndarray  # (subject, time)
@@ -36,10 +45,28 @@ class _Batch(NamedTuple):
     offsets: np.ndarray | None
     seed: int
 
+    def take(self, rows: np.ndarray) -> Self:
+        return self._replace(
+            cohort=self.cohort.take(rows),
+            landmark=self.landmark[rows],
+            times=self.times[rows],
+            effects=self.effects.take(rows, axis=1),
+            offsets=None if self.offsets is None else self.offsets[:, rows],
+        )
+
+
+type _Values = Callable[[np.ndarray], np.ndarray]
+"""From rows of a batch to those patients' results: (draw, subject, ..., time)."""
+
+
+def _runs(count: int, length: int) -> list[np.ndarray]:
+    step = max(length, 1)
+    return np.split(np.arange(count), np.arange(step, count, step))
+
 
 def _predict(
     fit: Fit,
-    compute: Callable[[_Batch], np.ndarray],
+    compute: Callable[[_Batch], _Values],
     extra: dict[str, Any],
     *,
     visits: Any,
@@ -52,6 +79,7 @@ def _predict(
     draws: int | None,
     average: bool,
     random_seed: RandomState,
+    cores: int | None,
     only_future: bool = True,
 ) -> xr.DataArray:
     design = fit.design
@@ -84,37 +112,56 @@ def _predict(
         "time": times,
     }
     result = empty_draws(coords, "Pass average=True, fewer draws= or fewer patients at a time.")
-    parameters = fit.draws(positions)
+    parameters, centre = fit.draws(positions), fit.centre
     flat = result.data.reshape(-1, *result.shape[-2 - len(extra) :])
-    width = (len(design.hazards) + 1) * len(times) + 6 * design.n_effects + 6
-    width += terms.n_columns if terms.terms else 0
-    step = max(1, _NUMBERS_AT_ONCE // (len(parameters) * width))
-    for rows in np.split(np.arange(len(cohort)), np.arange(step, len(cohort), step)):
+    # The numbers that one patient needs in one draw: while effects are drawn, and for the results.
+    n_offsets = terms.n_columns if terms.terms else 0
+    drawing = 4 * design.n_effects + n_offsets + 1
+    computing = (len(design.hazards) + 1) * len(times) + 6 * design.n_effects + 6
+    per_patient = len(parameters) * drawing + len(times) * _NUMBERS_FOR_A_TIME
+
+    def drawn(rows: np.ndarray) -> _Batch:
         some, offsets = cohort.take(rows), terms.draws(positions, rows)
         typical = NONE if offsets is None else offsets.mean(axis=0)
         likelihood = Likelihood(design, some, event_free(design, some, landmarks[rows]), typical)
-        sampler = EffectSampler(likelihood, fit.orders, fit.centre)
+        sampler = EffectSampler(likelihood, fit.orders, centre)
         noise = personal_noise(seed, some.ids, sampler.n_normals(len(parameters)), design.n_effects)
-        effects = np.array([draw.effects for draw in sampler.draws(parameters, noise, offsets)])
-        batch = _Batch(some, landmarks[rows], absolute[rows], parameters, effects, offsets, seed)
-        values = compute(batch)
-        flat[:, rows] = values.mean(axis=0) if average else values
+        effects = np.empty((len(parameters), len(rows), design.n_effects))
+        for index, draw in enumerate(sampler.draws(parameters, noise, offsets)):
+            effects[index] = draw.effects
+        return _Batch(some, landmarks[rows], absolute[rows], parameters, effects, offsets, seed)
+
+    def fill(rows: np.ndarray) -> None:
+        values_of = compute(drawn(rows))
+
+        def fill_slice(within: np.ndarray) -> None:
+            values = values_of(within)
+            flat[:, rows[within]] = values.mean(axis=0) if average else values
+
+        slices = _runs(len(rows), _NUMBERS_IN_SLICE // (len(parameters) * computing))
+        parallel.each(fill_slice, slices)
+
+    batches = _runs(len(cohort), min(_NUMBERS_AT_ONCE // per_patient, _MOST_PATIENTS))
+    held_at_once = _NUMBERS_AT_ONCE + 2 * _NUMBERS_IN_SLICE
+    with parallel.using(cores), parallel.using(parallel.affordable(held_at_once)):
+        parallel.each(fill, batches, "Predicting")
     flat[:, unknown] = np.nan
     result.attrs["time_unit"] = design.layout.time_unit or ""
     return result.assign_coords(landmark=("subject", landmarks))
 
 
-def _outcomes(fit: Fit, batch: _Batch) -> np.ndarray:
+def _outcomes(fit: Fit, wanted: int | slice, batch: _Batch) -> _Values:
+    """``wanted`` picks among the causes, then survival."""
     route = paths(fit.design, batch.cohort, fit.orders, batch.landmark, batch.times)
-    return incidences(
-        fit.design,
-        batch.cohort,
-        route,
-        batch.parameters,
-        batch.effects,
-        np.arange(len(batch.cohort)),
-        batch.offsets,
-    )
+
+    def values(rows: np.ndarray) -> np.ndarray:
+        some = batch.take(rows)
+        chances = incidences(
+            fit.design, some.cohort, route, some.parameters, some.effects, rows, some.offsets
+        )
+        return chances[:, :, wanted]
+
+    return values
 
 
 def predict_incidence(
@@ -131,6 +178,7 @@ def predict_incidence(
     draws: int | None = None,
     average: bool = False,
     random_seed: RandomState = None,
+    cores: int | None = None,
 ) -> xr.DataArray:
     """Each cause's risk by ``times``, for patients who are event-free at ``landmark``.
 
@@ -156,6 +204,8 @@ def predict_incidence(
         How many evenly spaced posterior draws to use: 1,000 by default.
     average
         Return only the posterior mean, which needs little memory.
+    cores
+        How many to work on: by default, all that the process may use. The result is the same.
 
     Returns
     -------
@@ -166,10 +216,10 @@ def predict_incidence(
     """
     fit = Fit(idata)
     return _predict(
-        fit, lambda batch: _outcomes(fit, batch)[:, :, :-1], {"cause": list(fit.design.spec.causes)},
+        fit, partial(_outcomes, fit, slice(-1)), {"cause": list(fit.design.spec.causes)},
         visits=visits, subjects=subjects, periods=periods, landmark=landmark, times=times,
         relative=relative, draws=draws, average=average, random_seed=random_seed,
-        given=GivenTerms(marker_terms, hazard_terms),
+        cores=cores, given=GivenTerms(marker_terms, hazard_terms),
     ).rename("incidence")  # fmt: skip
 
 
@@ -187,14 +237,15 @@ def predict_survival(
     draws: int | None = None,
     average: bool = False,
     random_seed: RandomState = None,
+    cores: int | None = None,
 ) -> xr.DataArray:
     """The chance of no event by ``times``: (chain, draw, subject, time). See ``predict_incidence``."""
     fit = Fit(idata)
     return _predict(
-        fit, lambda batch: _outcomes(fit, batch)[:, :, -1], {},
+        fit, partial(_outcomes, fit, -1), {},
         visits=visits, subjects=subjects, periods=periods, landmark=landmark, times=times,
         relative=relative, draws=draws, average=average, random_seed=random_seed,
-        given=GivenTerms(marker_terms, hazard_terms),
+        cores=cores, given=GivenTerms(marker_terms, hazard_terms),
     ).rename("survival")  # fmt: skip
 
 
@@ -214,20 +265,25 @@ def predict_marker(
     draws: int | None = None,
     average: bool = False,
     random_seed: RandomState = None,
+    cores: int | None = None,
 ) -> xr.DataArray:
     """A marker's mean curve, or with ``measurement=True`` a new measurement, before or after the
     landmark: (chain, draw, subject, time). See ``predict_incidence`` for the other arguments."""
     fit = Fit(idata)
     chosen = fit.marker(marker)
 
-    def curves(batch: _Batch) -> np.ndarray:
-        return marker_values(
-            fit.design, chosen, batch.cohort, batch.parameters, batch.effects, batch.times,
-            batch.offsets, seed=batch.seed if measurement else None,
-        )  # fmt: skip
+    def curves(batch: _Batch) -> _Values:
+        def values(rows: np.ndarray) -> np.ndarray:
+            some = batch.take(rows)
+            return marker_values(
+                fit.design, chosen, some.cohort, some.parameters, some.effects, some.times,
+                some.offsets, seed=some.seed if measurement else None,
+            )  # fmt: skip
+
+        return values
 
     return _predict(
         fit, curves, {}, visits=visits, subjects=subjects, periods=periods, landmark=landmark,
         times=times, relative=relative, draws=draws, average=average, random_seed=random_seed,
-        given=GivenTerms(marker_terms, hazard_terms), only_future=False,
+        cores=cores, given=GivenTerms(marker_terms, hazard_terms), only_future=False,
     ).rename(chosen.spec.name)  # fmt: skip

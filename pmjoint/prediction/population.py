@@ -1,11 +1,13 @@
 """Curves for a population with given covariates, and the baseline hazards."""
 
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmjoint import parallel
 from pmjoint.arguments import choose
 from pmjoint.data import Histories
 from pmjoint.data.rounding import lower_bound, snapped
@@ -56,6 +58,7 @@ def population_incidence(
     marker_terms: TermValues = None,
     hazard_terms: TermValues = None,
     draws: int = 400,
+    cores: int | None = None,
 ) -> xr.DataArray:
     """The share of a population with each event by ``times``: (chain, draw, profile, cause, time).
 
@@ -65,6 +68,7 @@ def population_incidence(
 
     A model with terms of the user's own needs their values in ``marker_terms`` and
     ``hazard_terms``. They are as for ``predict_incidence``, but by profile: the table's index.
+    ``cores`` is as there too.
     """
     fit = Fit(idata)
     design, times, positions = fit.design, _follow_up_times(fit, times), fit.thinned(draws)
@@ -83,15 +87,20 @@ def population_incidence(
     factors = cholesky_factor(design, parameters)
     route = paths(design, cohort, fit.orders, cohort.entry, np.tile(times, (len(cohort), 1)))
     flat = result.data.reshape(len(parameters), *result.shape[2:])
-    flat[:] = 0
-    for profile in range(len(cohort)):
-        for nodes in np.array_split(np.arange(len(rule)), -(-len(rule) // _NODES_AT_ONCE)):
-            path, effects = np.full(len(nodes), profile), rule[nodes, :-1] @ factors.swapaxes(1, 2)
-            offsets = terms.draws(positions, path)
-            values = incidences(
-                design, cohort.take(path), route, parameters, effects, path, offsets
-            )
-            flat[:, profile] += np.einsum("n,dnkt->dkt", weights[nodes], values[:, :, :-1])
+    groups = np.array_split(np.arange(len(rule)), -(-len(rule) // _NODES_AT_ONCE))
+
+    def weighted_sum(profile: int, nodes: np.ndarray) -> np.ndarray:
+        path, effects = np.full(len(nodes), profile), rule[nodes, :-1] @ factors.swapaxes(1, 2)
+        offsets = terms.draws(positions, path)
+        values = incidences(design, cohort.take(path), route, parameters, effects, path, offsets)
+        return np.einsum("n,dnkt->dkt", weights[nodes], values[:, :, :-1])
+
+    def fill(profile: int) -> None:
+        flat[:, profile] = sum(parallel.each(partial(weighted_sum, profile), groups))
+
+    held_at_once = (2 * _NODES_AT_ONCE + len(groups)) * flat[:, 0].size
+    with parallel.using(cores), parallel.using(parallel.affordable(held_at_once)):
+        parallel.each(fill, range(len(cohort)), "Predicting")
     return result.rename("incidence")
 
 

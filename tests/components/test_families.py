@@ -213,3 +213,16 @@ def test_a_spec_states_the_rule_for_each_of_a_familys_priors(name):
         assert f"~ {extra.rule}" in repr(pj.describe(spec_of(family)))
         numbers = re.findall(r"\d+\.?\d*", extra.rule)  # at sd(y) = 1 they are the prior's own
         assert list(map(float, numbers)) == list(extra.prior.parameters.values())
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_check_of_one_marker_passes_over_another_of_any_family(name):
+    family, extras, _ = FAMILIES[name]
+    markers = [pj.Marker("y", pj.Intercept(), family=family), pj.Marker("z", pj.Intercept())]
+    spec = pj.JointSpec(markers, [pj.Hazard("event", pj.Exponential())])
+    truth = extras | {"y_coef": 0.2, "z_coef": 50, "z_sigma": 0.5, "event_baseline": 0.1}
+    truth |= {"effect_sd": [0.8, 0.5], "effect_corr": 0.0}
+    subjects = pd.DataFrame({"n": np.full(80, 5)})
+    data = pj.simulate(spec, subjects, truth, visits=[0, 1, 2], censoring=3, random_seed=1).data
+    check = pj.check_marker(fit_at(spec, data, truth), "z", periods=1, draws=2)
+    np.testing.assert_allclose(check["replicated"].sel(quantile=0.5), 50, atol=0.5)
