@@ -1,6 +1,7 @@
 """DIC and WAIC of the survival part (Sheikh et al. 2021, equations 4.3 to 4.8), and comparisons."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import arviz_stats
@@ -9,10 +10,12 @@ import pandas as pd
 import xarray as xr
 from arviz_stats.utils import ELPDData
 
+from pmjoint import parallel
 from pmjoint.arguments import choose
 from pmjoint.data import label_key, some
 from pmjoint.errors import FitError, SpecError
 from pmjoint.posterior.fit import Fit
+from pmjoint.posterior.leave_one_out import KEYWORDS, leave_one_out
 from pmjoint.posterior.scores import GROUPS, Score
 
 Penalty = Literal["paper", "variance"]
@@ -127,7 +130,11 @@ def delta_waic(
 
 
 def loo(
-    idata: xr.DataTree, *, score: Literal["sequential", "joint"] = "sequential", **kwargs: Any
+    idata: xr.DataTree,
+    *,
+    score: Literal["sequential", "joint"] = "sequential",
+    cores: int | None = None,
+    **kwargs: Any,
 ) -> ELPDData:
     """``az.loo`` of either score, with the relative efficiency of the draws that were scored.
 
@@ -136,7 +143,9 @@ def loo(
     raises false alarms. Other keywords go to ``az.loo``.
     """
     choose("score for loo", score, ["sequential", "joint"])
-    return arviz_stats.loo(_scored_draws(idata, score), **kwargs)
+    compute = leave_one_out if kwargs.keys() <= KEYWORDS else arviz_stats.loo
+    with parallel.using(cores):
+        return compute(_scored_draws(idata, score), **kwargs)
 
 
 def _scored_draws(idata: xr.DataTree, score: str) -> xr.DataTree:
@@ -157,6 +166,7 @@ def compare(
     fits: Mapping[str, xr.DataTree],
     *,
     score: Literal["sequential", "joint"] = "sequential",
+    cores: int | None = None,
     **kwargs: Any,
 ) -> pd.DataFrame:
     """``az.compare``, after checking that the fits score the same subjects and outcomes.
@@ -171,8 +181,14 @@ def compare(
             'compare takes a dict of two or more fits, such as {"joint": a, "null": b}.'
         )
     require_same_outcomes(fits, markers=score == "joint")
-    trees = {name: _scored_draws(fit, score) for name, fit in fits.items()}
-    return arviz_stats.compare(trees, **{"round_to": "none"} | kwargs)
+
+    def scored(fit: xr.DataTree) -> ELPDData:
+        result = loo(fit, score=score, cores=cores, pointwise=True, var_name=kwargs.get("var_name"))
+        # ArviZ would copy the weights, which are as large as the group, and never read them.
+        return replace(result, log_weights=None)  # type: ignore[call-arg]
+
+    results = {name: scored(fit) for name, fit in fits.items()}
+    return arviz_stats.compare(results, **{"round_to": "none"} | kwargs)
 
 
 def require_same_outcomes(fits: Mapping[str, xr.DataTree], markers: bool = False) -> None:
