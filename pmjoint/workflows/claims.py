@@ -42,7 +42,7 @@ def _same(what: str, stored: Any, value: Any) -> bool:
 def _common(protocol: Protocol, first: Simulation) -> dict[str, Any]:
     """The scenario is known by what it returns."""
     tables = [first.truth.to_frame(), first.subjects, first.visits]
-    options = sorted(item for item in protocol.options.items() if item[0] != "cores")
+    options = sorted(protocol.options.items())
     return {
         "seed": protocol.seed,
         "settings": repr([protocol.scores, protocol.prob, protocol.effects, options]),

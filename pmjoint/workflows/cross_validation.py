@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from pymc.util import RandomState, get_random_generator
 
+from pmjoint import parallel
 from pmjoint.accuracy.metrics import auc, brier
 from pmjoint.accuracy.risks import DRAWS
 from pmjoint.accuracy.window import Window
@@ -42,6 +43,7 @@ def cross_validate(
     bootstrap: int = 1_000,
     prob: float = 0.95,
     executor: Executor | None = None,
+    cores: int | None = None,
     random_seed: RandomState = None,
     progressbar: bool = True,
     **sample_kwargs: Any,
@@ -65,7 +67,7 @@ def cross_validate(
     jobs: Any = {
         k: (spec, data, fold == k, windows, periods, sample_kwargs) for k in range(1, folds + 1)
     }
-    results = run_all(_held_out, seeded(jobs, rng), executor, progressbar)
+    results = run_all(_held_out, seeded(jobs, rng), executor, progressbar, cores=cores)
     checks = {k: found for k, (_, found) in results.finished.items()}
     warn_unconverged({k: found["converged"] for k, found in checks.items()})
 
@@ -81,7 +83,8 @@ def cross_validate(
                     "prob": prob,
                     "random_seed": seed,
                 }
-                scores[*pair, cause] = _scores(risks[pair][cause], scored, pair, options)
+                with parallel.using(cores, progressbar):
+                    scores[*pair, cause] = _scores(risks[pair][cause], scored, pair, options)
     names = ["landmark", "horizon"]
     return CrossValidation(
         pd.concat(scores, names=[*names, "cause", None]).droplevel(-1),

@@ -36,6 +36,7 @@ def select_pieces(
     pieces: Sequence[int] | Mapping[Any, Sequence[int]],
     *,
     executor: Executor | None = None,
+    cores: int | None = None,
     random_seed: RandomState = None,
     progressbar: bool = True,
     **sample_kwargs: Any,
@@ -63,7 +64,7 @@ def select_pieces(
     jobs: Any = {
         counts: (tried.survival_only(), data, sample_kwargs) for counts, tried in specs.items()
     }
-    results = run_all(_score, seeded(jobs, random_seed), executor, progressbar)
+    results = run_all(_score, seeded(jobs, random_seed), executor, progressbar, cores=cores)
     warn_unconverged({counts: row["converged"] for counts, row in results.finished.items()})
     index = pd.MultiIndex.from_tuples(list(results.finished), names=list(grid))
     table = pd.DataFrame(list(results.finished.values()), index).sort_values("dic", kind="stable")

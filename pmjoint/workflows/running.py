@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping
 from concurrent.futures import Executor, as_completed
 from contextlib import closing, contextmanager
-from contextvars import ContextVar, copy_context
+from contextvars import copy_context
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
@@ -17,15 +17,13 @@ import xarray as xr
 from pymc.util import RandomState, get_random_generator
 from rich.progress import track
 
+from pmjoint import parallel
 from pmjoint.arguments import require_kind
 from pmjoint.data import JointData, some
 from pmjoint.errors import ConvergenceWarning, PmjointWarning
 from pmjoint.model.builders import build_model
 from pmjoint.sampling.sample import WARN, sample
 from pmjoint.spec import JointSpec
-
-_CORES: ContextVar[int | None] = ContextVar("cores", default=None)
-"""One on an executor, whose workers already fill the machine."""
 
 
 class Results(NamedTuple):
@@ -44,7 +42,7 @@ def fit_quietly(
 
 def sample_quietly(seed: int, model: pm.Model, options: Mapping[str, Any]) -> xr.DataTree:
     """Warnings do not travel back from workers, so callers read ``diagnostics`` instead."""
-    options = {"progressbar": False, "cores": _CORES.get(), **options}
+    options = {"progressbar": False, "cores": parallel.n_cores(), **options}
     context = copy_context()
     context.run(WARN.set, False)
     idata = context.run(sample, model, random_seed=seed, **options)
@@ -59,12 +57,14 @@ def diagnostics(idata: xr.DataTree) -> dict[str, Any]:
     return found | {"converged": not attrs["problems"]}
 
 
+def _run(function: Callable, arguments: tuple, cores: int | None) -> Any:
+    with parallel.using(cores, progressbar=False):  # the one bar counts the jobs
+        return function(*arguments)
+
+
 def _call(payload: bytes) -> bytes:
     # cloudpickle carries component classes that were defined in a notebook.
-    function, arguments = cloudpickle.loads(payload)
-    context = copy_context()
-    context.run(_CORES.set, 1)
-    return cloudpickle.dumps(context.run(function, *arguments))
+    return cloudpickle.dumps(cloudpickle.loads(payload)())
 
 
 def seeded(jobs: Mapping[Any, tuple], random_seed: RandomState) -> dict[Any, tuple]:
@@ -74,14 +74,17 @@ def seeded(jobs: Mapping[Any, tuple], random_seed: RandomState) -> dict[Any, tup
 
 
 def _outcomes(
-    function: Callable, jobs: Mapping[Any, tuple], executor: Executor | None
+    function: Callable, jobs: Mapping[Any, tuple], executor: Executor | None, cores: int | None
 ) -> Generator[tuple[Any, Callable]]:
     """Each key as its job ends, with a function that gives the result or raises the job's error."""
+    if executor is not None and cores is None:
+        cores = 1  # its workers already fill the machine
+    calls = {key: partial(_run, function, arguments, cores) for key, arguments in jobs.items()}
     if executor is None:
-        yield from ((key, partial(function, *arguments)) for key, arguments in jobs.items())
+        yield from calls.items()
         return
     require_kind("executor", executor, Executor, "ProcessPoolExecutor() or client.get_executor()")
-    futures = {executor.submit(_call, cloudpickle.dumps((function, a))): k for k, a in jobs.items()}
+    futures = {executor.submit(_call, cloudpickle.dumps(call)): key for key, call in calls.items()}
     try:
         for future in as_completed(futures):
             yield futures[future], lambda future=future: cloudpickle.loads(future.result())
@@ -119,14 +122,18 @@ def run_all(
     executor: Executor | None,
     progressbar: bool,
     finished: MutableMapping[Any, Any] | None = None,
+    cores: int | None = None,
 ) -> Results:
     """Call ``function(*arguments)`` for each job. One that fails does not stop the others.
 
     Jobs that are already in ``finished`` are skipped, and each new result goes there at once.
+    Each job works on ``cores``: by default all, or one on an executor.
     """
+    parallel.require_cores(cores)
     finished, errors = {} if finished is None else finished, {}
     waiting = {key: arguments for key, arguments in jobs.items() if key not in finished}
-    with closing(_outcomes(function, waiting, executor)) as outcomes, _interrupts() as interrupts:
+    outcomes = _outcomes(function, waiting, executor, cores)
+    with closing(outcomes), _interrupts() as interrupts:
         for key, outcome in track(outcomes, "Fitting", len(waiting), disable=not progressbar):
             try:
                 result = outcome()

@@ -65,6 +65,7 @@ def prior_sensitivity(
     *,
     prob: float = 0.95,
     executor: Executor | None = None,
+    cores: int | None = None,
     random_seed: RandomState = None,
     progressbar: bool = True,
     **sample_kwargs: Any,
@@ -89,7 +90,9 @@ def prior_sensitivity(
     }
     options = {"log_likelihood": False} | sample_kwargs
     jobs: Any = {name: (tried, data, options) for name, tried in specs.items()}
-    fits, failed = run_all(fit_quietly, seeded(jobs, random_seed), executor, progressbar)
+    fits, failed = run_all(
+        fit_quietly, seeded(jobs, random_seed), executor, progressbar, cores=cores
+    )
     warn_unconverged({name: diagnostics(fit)["converged"] for name, fit in fits.items()})
     tables = {
         name: summary(fit, prob=prob)[["mean", "sd", "lower", "upper", "ess_bulk", "r_hat"]]

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from pymc.util import RandomState, get_random_generator
 
+from pmjoint import parallel
 from pmjoint.arguments import choose, require_count, require_probability
 from pmjoint.errors import SpecError
 from pmjoint.integration.planning import Method
@@ -48,6 +49,7 @@ def simulation_study(
     prob: float = 0.95,
     effects: Method = "auto",
     executor: Executor | None = None,
+    cores: int | None = None,
     random_seed: RandomState = None,
     progressbar: bool = True,
     **sample_kwargs: Any,
@@ -78,6 +80,8 @@ def simulation_study(
         As in ``build_model``, for the models that are specs. A function builds its own.
     executor
         Runs the fits side by side. Results do not depend on it.
+    cores
+        For each fit and all that goes with it: by default all, or one on an executor.
     **sample_kwargs
         Passed to ``sample``.
     """
@@ -103,13 +107,14 @@ def simulation_study(
             seed = store["seed"]
         protocol = Protocol(scenario, seed, list(wanted), prob, effects, sample_kwargs)
         if path is not None:
-            claim(store, protocol, models)
+            with parallel.using(cores, progressbar):
+                claim(store, protocol, models)
         jobs = {
             (name, replicate): (protocol, model, replicate)
             for replicate in range(1, replicates + 1)
             for name, model in models.items()
         }
-        finished, failed = run_all(fit_replicate, jobs, executor, progressbar, store)
+        finished, failed = run_all(fit_replicate, jobs, executor, progressbar, store, cores)
 
     order = {name: j for j, name in enumerate(models)}
     keys, names = sorted(finished, key=lambda key: order[key[0]]), ["model", "replicate"]
