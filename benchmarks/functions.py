@@ -1,6 +1,8 @@
-"""CPU seconds of each public function on SELECT-shaped simulated cohorts, with the peak memory so far.
+"""Wall and CPU seconds of each public function on SELECT-shaped simulated cohorts.
 
-python -m benchmarks.functions [SUBJECTS ...] [--core] [--seed N]
+Beside them is the peak memory so far.
+
+python -m benchmarks.functions [SUBJECTS ...] [--core] [--cores N] [--seed N]
 """
 
 import argparse
@@ -13,20 +15,20 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 import pmjoint as pj
 from benchmarks.fits import peak_gb
+from pmjoint import parallel
 
-QUIET = {"random_seed": 1, "progressbar": False, "cores": 1}
+QUIET = {"random_seed": 1, "progressbar": False}
 WINDOW = {"landmark": 3, "horizon": 8}
 
 
 def timed(function: Callable, *args: Any, name: str = "", **kwargs: Any) -> Any:
-    start = time.process_time()
+    wall, cpu = time.perf_counter(), time.process_time()
     result = function(*args, **kwargs)
-    seconds = time.process_time() - start
-    print(f"  {name or function.__name__:<36}{seconds:8.2f} s {peak_gb():6.2f} GB", flush=True)
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    print(f"  {name or function.__name__:<36}{wall:8.2f}{cpu:8.2f}{peak_gb():8.2f}", flush=True)
     return result
 
 
@@ -59,7 +61,8 @@ def everything_else(spec: pj.JointSpec, data: pj.JointData, fit: Any) -> None:
     profile = data.subjects.iloc[:1]
     timed(pj.compare, {"a": fit, "b": fit})
     timed(pj.contrast, fit, "high", "low")
-    timed(pj.subject_effects, fit, draws=400)
+    some = data.ids[:50_000]  # everyone's draws could be larger than the fit
+    timed(pj.subject_effects, fit, some, draws=400, name=f"subject_effects, {len(some):,} subjects")
     timed(pj.fitted_marker, fit, times, ids=data.ids[:100], name="fitted_marker, 100 subjects")
     for function in pj.predict_incidence, pj.predict_survival, pj.predict_marker:
         name = function.__name__
@@ -103,12 +106,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("subjects", nargs="*", type=int, default=[300, 23_000])
     parser.add_argument("--core", action="store_true", help="only fitting, criteria and saving")
+    parser.add_argument("--cores", type=int, help="by default, all")
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
     args = parser.parse_args()
     plt.switch_backend("agg")
-    with threadpool_limits(1, "blas"):
+    with parallel.using(args.cores, progressbar=False):
         for n in args.subjects:
-            print(f"{n:,} subjects (seed {args.seed})")
+            print(f"{n:,} subjects (seed {args.seed}, cores {parallel.n_cores()})")
+            print(f"{'wall s':>46}{'CPU s':>8}{'GB':>8}")
             made = core(n, args.seed)
             if not args.core:
                 everything_else(*made)
