@@ -71,12 +71,11 @@ class _Planner(NamedTuple):
         likelihood, sited = self.likelihood, self.sited
         if sited.sites is None and method != "sampled":  # no hazard reads the effects
             return likelihood.plan(sited.orders, BARE)
-        is_large = len(likelihood.cohort) > _TILTED_SUBJECTS or likelihood.design.n_effects > 2
-        if method != "sampled" and is_large and (tilted := self._tilted()):
+        if method != "sampled" and self._is_large and (tilted := self._tilted()):
             return tilted
         subjects, start = np.flatnonzero(likelihood.units.sign > 0), self._with_divisors()
         if method == "integrated":
-            return self._integrating(start, subjects)[0]
+            return self._integrating_all(start, subjects)[0]
         is_stuck = np.zeros(len(subjects), bool)
         if sited.mixtures is not None and method == "auto":
             is_stuck = has_far_modes(sited.mixtures)[subjects]
@@ -87,13 +86,23 @@ class _Planner(NamedTuple):
         cheapest = likelihood.plan(sited.orders, FAINT) if sited.mixtures is None else sited
         if gradient_cycles(likelihood.program(cheapest), 0) > most_cycles:
             return sampled
-        integrated, is_accurate = self._integrating(start, subjects)
-        # In a small cohort a tilt is less safe, so it is tried only in place of dear lattices.
-        is_dear = np.median(integrated.levels) >= _DEAR_LATTICE
-        if is_dear and not is_large and (tilted := self._tilted()):
-            integrated, is_accurate = tilted, True
+        integrated, is_accurate = self._integrating_all(start, subjects)
         is_faster = gradient_cycles(likelihood.program(integrated), 0) < most_cycles
         return integrated if is_accurate and is_faster else sampled
+
+    @property
+    def _is_large(self) -> bool:
+        """Whether a tilt is the first choice. In a small model it saves little, and is less safe."""
+        return (
+            len(self.likelihood.cohort) > _TILTED_SUBJECTS or self.likelihood.design.n_effects > 2
+        )
+
+    def _integrating_all(self, plan: Plan, subjects: np.ndarray) -> tuple[Plan, bool]:
+        plan, is_accurate = self._integrating(plan, subjects)
+        is_dear = np.median(plan.levels) >= _DEAR_LATTICE
+        if is_dear and not self._is_large and (tilted := self._tilted()):
+            return tilted, True
+        return plan, is_accurate
 
     def _tilted(self) -> Plan | None:
         if self.root is None or self.sited.mixtures is not None:
@@ -156,14 +165,13 @@ def thrifty_orders(
     """The coarsest time grids whose error in the total has at most that SD over the points."""
     if max(orders) == 1 or all(hazard.is_constant for hazard in likelihood.design.hazards):
         return orders
-    every = -(-len(likelihood.cohort) // _TIMED_SUBJECTS)
-    some = likelihood.part(np.flatnonzero(likelihood.units.subject % every == 0))
+    some = likelihood.part(likelihood.evenly(_TIMED_SUBJECTS))
     plan = some.sited(orders, centre, 0)
     exact = some.totals(plan, points)
     for order in ORDERS[1 : ORDERS.index(max(orders))]:
         coarser = tuple(min(order, own) for own in orders)
         errors = some.totals(plan._replace(orders=coarser), points) - exact
-        if every * errors.std() <= most_bias:
+        if errors.std() * len(likelihood.cohort) / len(some.cohort) <= most_bias:
             return coarser
     return orders
 
@@ -171,6 +179,17 @@ def thrifty_orders(
 def gradient_cycles(program: Program, n_sampled: int) -> float:
     """Roughly what one step of NUTS costs, with that many sampled effects."""
     return work(program) + _OVERHEAD + 25 * n_sampled
+
+
+def root_of(draws: np.ndarray) -> np.ndarray:
+    """(parameter, direction): a square root of the covariance of ``draws`` (draw, parameter)."""
+    moves = draws - draws.mean(axis=0)
+    sds = np.where(np.ptp(draws, axis=0) > 0, moves.std(axis=0), 0)
+    _, lengths, directions = np.linalg.svd(
+        moves / np.where(sds > 0, sds, np.inf), full_matrices=False
+    )
+    kept = lengths > 1e-9 * lengths[0]
+    return sds[:, None] * directions[kept].T * lengths[kept] / np.sqrt(len(draws))
 
 
 def _around(centre: np.ndarray, root: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ _MOST_BIAS = 0.015  # the SD of the error that is left, over the posterior
 _LEAST_CURVATURE = 0.002  # that is worth a direction; the posterior's own is 1
 _MOST_CURVED_BIAS = 0.5  # a quadratic will not take out more
 _SAFE_SHARE = 0.05  # of the fall in log density to a far point: an error that makes no false mode
+_CURVED_SUBJECTS = 2_000
 _STEP = 0.1  # posterior SDs
 
 
@@ -26,7 +27,7 @@ def tilted_plan(
 ) -> Plan | None:
     """The cheapest that is accurate, if any. ``root`` is a square root of the posterior covariance."""
     totals = Totals(likelihood, sited, trial.all_points)
-    fine_level, is_accurate = lattice_level(totals, trial)
+    fine_level, is_accurate = lattice_level(totals, trial._replace(tolerance=np.inf))
     if not is_accurate:
         return None
     # The slope takes only one gradient, so it can afford the finer rule that checked that one.
@@ -39,9 +40,7 @@ def tilted_plan(
 
     @cache
     def hessian(level: int) -> np.ndarray:
-        program = totals.program(level)
-        slopes = each(lambda at: gradient(program, at, NONE, offsets)[1], centre + _STEP * root.T)
-        return (np.array(slopes) - slope_at_centre(level)) @ root / _STEP
+        return _hessian(likelihood, sited.at(level), centre, root)
 
     exact, n_near = totals.at(finest_level), len(trial.points)
     depths = np.abs(exact[:n_near].max() - exact[n_near:])
@@ -70,6 +69,18 @@ def _cheap_levels(likelihood: Likelihood, fine_level: int) -> list[int]:
     # Without sites, the nodes would ignore any marker that is not normal.
     is_normal = all(marker.is_gaussian for marker in design.markers)
     return [FAINT if is_gridded else BARE, *levels] if is_normal else levels
+
+
+def _hessian(
+    likelihood: Likelihood, plan: Plan, centre: np.ndarray, root: np.ndarray
+) -> np.ndarray:
+    """Along the columns of ``root``. It is a sum of like terms, so some subjects stand for all."""
+    units = likelihood.evenly(_CURVED_SUBJECTS)
+    some = likelihood.part(units)
+    program, offsets = some.program(plan.take(units)), some.unit_offsets(some.offsets)
+    points = [centre, *(centre + _STEP * root.T)]
+    first, *slopes = each(lambda point: gradient(program, point, NONE, offsets)[1], points)
+    return (np.array(slopes) - first) @ root / _STEP * likelihood.units.count / len(units)
 
 
 def _curved(tilt: Tilt, hessian: np.ndarray, root: np.ndarray) -> Tilt:

@@ -153,6 +153,10 @@ class Likelihood(NamedTuple):
         cohort = self.cohort.take(subjects)
         return Likelihood(self.design, cohort, units._replace(subject=renumbered), offsets)
 
+    def evenly(self, most: int) -> np.ndarray:
+        """The units of at most so many evenly spaced subjects."""
+        return np.flatnonzero(self.units.subject % -(-len(self.cohort) // most) == 0)
+
     def program(self, plan: Plan) -> Program:
         def write(at: slice) -> Part:
             is_whole = at.stop - at.start == self.units.count

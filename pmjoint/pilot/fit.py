@@ -23,8 +23,9 @@ from pmjoint.pilot.optimise import climb, covariance_root, is_settled
 from pmjoint.priors.blocks import WEAK, Block, Free, Scale
 from pmjoint.priors.effects import EffectStructure
 
-_ORDER = 4
-_MOST_TURNS, _MOST_ENTRY_TURNS = 6, 20
+_ORDER = 3
+_MOST_TURNS, _MOST_SKEW_TURNS, _MOST_ENTRY_TURNS = 6, 3, 20
+_QUASI_RANDOM_LEVEL = 2
 _REACH, _FAR = 4.0, 2.0  # SDs
 _N_FAR = 8
 
@@ -151,6 +152,23 @@ class _Coordinates:
             return value - standard @ standard / 2 + np.log(shapes).sum(), slope
 
 
+def _allow_for_skew(
+    space: _Coordinates, bare: Program, point: np.ndarray, root: np.ndarray
+) -> np.ndarray:
+    """Go on under finer rules. With binary visits, the coarsest can miss the mode by several SDs."""
+    likelihood, design = space.likelihood, space.likelihood.design
+    if all(marker.is_gaussian for marker in design.markers) or heavy_markers(design):
+        return point
+    level = {1: LATTICE + 2, 2: LATTICE + 2, 3: LATTICE}.get(design.n_effects, _QUASI_RANDOM_LEVEL)
+    levels = np.full(len(likelihood.cohort), level)
+    for _ in range(_MOST_SKEW_TURNS):
+        space.place_nodes(likelihood, bare, rough_orders(design), point, levels)
+        previous, point = point, climb(space.density, point, root, 4, _REACH)
+        if np.abs(np.linalg.solve(root, point - previous)).max() < _FAR:
+            break
+    return point
+
+
 def _allow_for_entry(
     space: _Coordinates, point: np.ndarray, root: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -209,6 +227,7 @@ def pilot_fit(
         if np.abs(np.linalg.solve(root, point - previous)).max() < 3 and is_settled(guess, root):
             break
 
+    point = _allow_for_skew(space, bare, point, root)
     point, root = _allow_for_entry(space, point, root)
 
     inverse = np.linalg.inv(root)

@@ -20,7 +20,7 @@ from pmjoint.integration.tails import adapted_plan, choose_levels, most_demandin
 from pmjoint.kernel.likelihood import NONE, Likelihood, pointwise
 from pmjoint.kernel.translate import Plan
 from pmjoint.kernel.units import Units, between_visits, likelihood_units, whole
-from pmjoint.parallel import each, n_cores, using
+from pmjoint.parallel import each, n_cores, streams, using
 from pmjoint.posterior.fit import Fit
 from pmjoint.quadrature.rules import time_grid
 
@@ -97,7 +97,7 @@ def _scored(
     found = {score: np.empty((fit.shape[0] * len(positions), len(cohort))) for score in scores}
     plug_in = np.empty(len(cohort))
     chunks = cohort.chunks(_HEAVY_CHUNK if heavy_markers(fit.design) else _CHUNK)
-    streams = rng.spawn(len(chunks))
+    rngs = streams(rng, len(chunks))
     integrals = _Integrals(fit) if set(scores) - {"conditional"} else None
 
     def fill(task: tuple[Score, int]) -> None:
@@ -105,7 +105,7 @@ def _scored(
         subjects, values = chunks[chunk], found[score]
         at = slice(subjects[0], subjects[-1] + 1)
         if integrals is None or score == "conditional":
-            values[:, at], plug_in[at] = _conditional(fit, subjects, positions, streams[chunk])
+            values[:, at], plug_in[at] = _conditional(fit, subjects, positions, rngs[chunk])
         else:
             values[:, at] = integrals.values(subjects, positions, score == "sequential")
 

@@ -172,14 +172,12 @@ class _Attempts:
             if self.runs == 1:
                 self._change_steps(faults)
             self.replans += 1
-            plan = (
-                runner.plan_for(fit, runner.method, 5.0**self.replans)
-                if not faults.is_lost
-                else None
+            plans = (
+                [] if faults.is_lost else [runner.plan_for(fit, runner.method, 5.0**self.replans)]
             )
-            if plan is None or runner.cost_ratio(plan) > _DEAREST_REPLAN:
-                plan = runner.finer_plan()
-            runner.adopt(plan)
+            if not plans or runner.cost_ratio(plans[0]) > _DEAREST_REPLAN:
+                plans.append(runner.finer_plan())
+            runner.adopt(min(plans, key=runner.cost_ratio))
             self.has_failed_reweighting = False
             return True
         # Sampled effects are what usually slows chains. Integrated ones are given up last.

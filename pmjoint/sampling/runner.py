@@ -14,6 +14,7 @@ from pmjoint.integration.planning import (
     gradient_cycles,
     make_plan,
     method_of,
+    root_of,
 )
 from pmjoint.integration.refining import much_finer_plan, quadrature_bias
 from pmjoint.kernel.cost import work
@@ -129,9 +130,7 @@ class Runner:
         """The last run, whose fit is ``idata``, as it would have been under accurate rules."""
         assert self.last is not None
         likelihood, used, _ = self.planned
-        accurate = used.untilted()
-        if used.tilt is None:
-            accurate = self.plan_for(idata, "integrated", _REWEIGHTING_STRICTNESS)
+        accurate = self.plan_for(idata, "integrated", _REWEIGHTING_STRICTNESS)
         weights = reweighting.log_weights(likelihood, used, accurate, Fit(idata).parameters)
         self.cycles += weights.size * work(likelihood.program(accurate)) / 2
         run = reweighting.resampled(self.last, weights, self.rng)
@@ -202,8 +201,10 @@ class Runner:
         hardest = likelihood.by_difficulty(self.planned.plan.orders, fit.spread(_TRIED_DRAWS))[:2]
         # Given no covariance, "auto" samples all but the subjects whose modes are far apart.
         method = "auto" if method == "sampled" and self.planned.may_switch else method
-        plan = make_plan(likelihood, fit.centre, np.r_[hardest, fit.spread(8)], method, strict)
-        if method != "integrated" or not loose.suits(likelihood):
+        root = root_of(fit.spread(fit.n_draws)) if method == "integrated" else None
+        points = np.r_[hardest, fit.spread(8)]
+        plan = make_plan(likelihood, fit.centre, points, method, strict, root)
+        if method != "integrated" or plan.tilt is not None or not loose.suits(likelihood):
             return plan
         draws, bias = fit.spread(_LOOSE_DRAWS), MAX_BIAS / 2 / max(strict / 10, 1)
         other = loose.loose_plan(likelihood, plan.accurate_orders, fit.centre, draws, bias)
