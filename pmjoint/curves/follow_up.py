@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from pmjoint.design.cohort import Cohort, Visits
+from pmjoint.design.ranges import ragged
 from pmjoint.errors import SpecError
-from pmjoint.quadrature.rules import ragged
 
 MAX_VISITS = 50_000_000
 

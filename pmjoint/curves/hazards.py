@@ -10,7 +10,8 @@ from pmjoint.design.arrays import Array, inner, namespace
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.hazards import NO_COLUMN, HazardDesign
 from pmjoint.design.model import Design
-from pmjoint.quadrature.rules import Grid, ragged, split
+from pmjoint.design.ranges import ragged
+from pmjoint.quadrature.rules import Grid, split
 
 _DRAWS_AT_ONCE = 20
 

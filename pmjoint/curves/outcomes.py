@@ -9,7 +9,8 @@ from pmjoint.design.arrays import Array, inner, namespace
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.hazards import HazardDesign
 from pmjoint.design.model import Design
-from pmjoint.quadrature.rules import Grid, ragged, split, time_grid
+from pmjoint.design.ranges import ragged
+from pmjoint.quadrature.rules import Grid, split, time_grid
 
 
 def nodes_at_risk(

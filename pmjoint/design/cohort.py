@@ -8,6 +8,7 @@ import numpy as np
 
 from pmjoint.design.drift import Drift, Steps
 from pmjoint.design.episodes import Episodes
+from pmjoint.design.ranges import rows_of
 
 
 class Visits(NamedTuple):
@@ -63,15 +64,11 @@ class Cohort:
 
     def take(self, subjects: np.ndarray) -> Self:
         """The subjects at those sorted, distinct positions."""
-        position = np.full(len(self), -1)
-        position[subjects] = np.arange(len(subjects))
         owner, episode = self.episodes.of(subjects)
 
         def of_these(table: Any) -> Any:
-            rows = position[table.subject] >= 0
-            return type(table)(
-                position[table.subject[rows]], *(column[rows] for column in table[1:])
-            )
+            position, rows = rows_of(table.subject, subjects)
+            return type(table)(position, *(column[rows] for column in table[1:]))
 
         return type(self)(
             self.ids[subjects],

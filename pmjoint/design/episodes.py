@@ -4,6 +4,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from pmjoint.design.ranges import rows_of
+
 START = 0
 """The state of a subject who has had no event."""
 
@@ -66,10 +68,7 @@ class Episodes(NamedTuple):
 
     def of(self, subjects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The episodes of each of ``subjects``, end to end: (position in ``subjects``, episode)."""
-        first = np.searchsorted(self.subject, subjects)
-        counts = np.searchsorted(self.subject, subjects, "right") - first
-        row = np.repeat(np.arange(len(subjects)), counts)
-        return row, np.arange(len(row)) + (first + counts - np.cumsum(counts))[row]
+        return rows_of(self.subject, subjects)
 
     def time_in(
         self, states: tuple[int, ...], subjects: np.ndarray, start: np.ndarray, stop: np.ndarray

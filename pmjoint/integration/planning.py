@@ -25,7 +25,7 @@ _INTEGRATED_STEPS, _SAMPLED_STEPS, _OVERHEAD = 7.0, 20.0, 1.6e5
 _BIAS_POINTS = 6
 _MANY_SUBJECTS, _TILTED_SUBJECTS = 3_000, 1_000
 _TIMED_SUBJECTS = 2_000  # on whom coarser time grids are tried
-_DEAR_LATTICE = LATTICE + 2
+_DEAR_RATIO = 2.0  # times the cost of the smallest lattice, from which a tilt is tried
 _DEAR_LEVEL = 1  # from here on a staggered lattice may have fewer nodes
 
 
@@ -99,15 +99,21 @@ class _Planner(NamedTuple):
 
     def _integrating_all(self, plan: Plan, subjects: np.ndarray) -> tuple[Plan, bool]:
         plan, is_accurate = self._integrating(plan, subjects)
-        is_dear = np.median(plan.levels) >= _DEAR_LATTICE
-        if is_dear and not self._is_large and (tilted := self._tilted()):
+        if self._is_large or plan.mixtures is not None or np.median(plan.levels) < _DEAR_LEVEL:
+            return plan, is_accurate
+        own, lattice = (work(self.likelihood.program(p)) for p in (plan, self.sited.at(LATTICE)))
+        if own > _DEAR_RATIO * lattice and (tilted := self._tilted()):
             return tilted, True
         return plan, is_accurate
 
     def _tilted(self) -> Plan | None:
         if self.root is None or self.sited.mixtures is not None:
             return None
-        return tilted_plan(self.likelihood, self.sited, self.centre, self.root, self.trial)
+        # Reweighting is for a first run, and cannot allow for terms that the user added.
+        may_reweight = self.strict == 1 and not self.likelihood.offsets.size
+        return tilted_plan(
+            self.likelihood, self.sited, self.centre, self.root, self.trial, may_reweight
+        )
 
     def _with_divisors(self) -> Plan:
         """Every subject sampled, and rules for the chances of reaching entry."""

@@ -1,7 +1,7 @@
 """Few nodes for the effects, with their error put back as a quadratic in the parameters.
 
 Where the posterior is narrow, a coarse rule's total error is a smooth function of parameters that
-barely move. It is measured once, against a lattice, and the result is tested at other points.
+barely move. It is measured once, against a fine lattice, and the result is tested at other points.
 """
 
 from functools import cache
@@ -9,57 +9,92 @@ from functools import cache
 import numpy as np
 
 from pmjoint.integration.totals import Totals, Trial, are_small, lattice_level
+from pmjoint.kernel.cost import work
 from pmjoint.kernel.likelihood import NONE, Likelihood, gradient
 from pmjoint.kernel.translate import BARE, FAINT, LATTICE, Plan, Tilt
 from pmjoint.parallel import each
-from pmjoint.quadrature.effects import MOST_GRIDDED, n_lattices
+from pmjoint.quadrature.effects import MOST_GRIDDED
 
-_MOST_BIAS = 0.015  # the SD of the error that is left, over the posterior
-_LEAST_CURVATURE = 0.002  # that is worth a direction; the posterior's own is 1
+# The SD over the posterior of the error that is left, and of one that reweighting can take out.
+_MOST_BIAS, _MOST_REWEIGHTED_BIAS = 0.015, 0.2
+_REWEIGHTING_COST = 0.25  # of a run under the fine rule
 _MOST_CURVED_BIAS = 0.5  # a quadratic will not take out more
+# The posterior's own curvature is −1. Where that flattens, a large positive one would raise a false mode.
+_LEAST_CURVATURE, _MOST_CURVATURE = 0.002, 0.25
 _SAFE_SHARE = 0.05  # of the fall in log density to a far point: an error that makes no false mode
-_CURVED_SUBJECTS = 2_000
+_TYPICAL_SUBJECTS = 1_500  # who stand for all, in what is a sum of like terms
 _STEP = 0.1  # posterior SDs
 
 
 def tilted_plan(
-    likelihood: Likelihood, sited: Plan, centre: np.ndarray, root: np.ndarray, trial: Trial
+    likelihood: Likelihood,
+    sited: Plan,
+    centre: np.ndarray,
+    root: np.ndarray,
+    trial: Trial,
+    may_reweight: bool,
 ) -> Plan | None:
-    """The cheapest that is accurate, if any. ``root`` is a square root of the posterior covariance."""
-    totals = Totals(likelihood, sited, trial.all_points)
-    fine_level, is_accurate = lattice_level(totals, trial._replace(tolerance=np.inf))
+    """The cheapest that is accurate, if any. ``root`` is a square root of the posterior covariance.
+
+    With ``may_reweight`` it may leave an error, if reweighting the draws costs less than avoiding it.
+    """
+    totals = typical = Totals(likelihood, sited, trial.all_points)
+    if len(units := likelihood.evenly(_TYPICAL_SUBJECTS)) < likelihood.units.count:
+        typical = Totals(likelihood.part(units), sited.take(units), trial.all_points)
+    share = len(units) / likelihood.units.count
+    # An error that all points share is harmless here.
+    lenient = Trial(trial.points, trial.far_points, np.inf, trial.most_bias * share)
+    fine, is_accurate = lattice_level(typical, lenient)
     if not is_accurate:
         return None
-    # The slope takes only one gradient, so it can afford the finer rule that checked that one.
-    finest_level = fine_level + (fine_level + 2 < LATTICE + n_lattices(likelihood.design.n_effects))
-    offsets, moves = likelihood.unit_offsets(likelihood.offsets), totals.points - centre
 
     @cache
-    def slope_at_centre(level: int) -> np.ndarray:
-        return gradient(totals.program(level), centre, NONE, offsets)[1]
+    def slope(level: int) -> np.ndarray:
+        return _slope(totals, level, centre)
 
     @cache
     def hessian(level: int) -> np.ndarray:
-        return _hessian(likelihood, sited.at(level), centre, root)
+        points = [centre, *(centre + _STEP * root.T)]
+        typical.program(level)  # written once, before the threads need it
+        first, *slopes = each(lambda point: _slope(typical, level, point), points)
+        return (np.array(slopes) - first) @ root / _STEP / share
 
-    exact, n_near = totals.at(finest_level), len(trial.points)
-    depths = np.abs(exact[:n_near].max() - exact[n_near:])
+    n_near, moves = len(trial.points), totals.points - centre
+    depths = np.abs(totals.at(fine)[:n_near].max() - totals.at(fine)[n_near:])
 
-    def holds(errors: np.ndarray) -> bool:
+    def bias(errors: np.ndarray) -> float:
         near, far = np.split(errors, [n_near])
         is_safe = are_small((far - near.mean()) / np.maximum(_SAFE_SHARE * depths, 1))
-        return bool(near.std(ddof=1) <= _MOST_BIAS) and is_safe
+        return float(near.std(ddof=1)) if is_safe else np.inf
 
-    for level in _cheap_levels(likelihood, fine_level):
-        slope = slope_at_centre(finest_level) - slope_at_centre(level)
-        errors = exact - totals.at(level) - moves @ slope
-        tilt = Tilt(finest_level, centre, slope, np.empty((0, len(centre))), np.empty(0))
-        if not holds(errors) and errors[:n_near].std() < _MOST_CURVED_BIAS:
-            tilt = _curved(tilt, hessian(fine_level) - hessian(level), root)
-            errors -= (moves @ tilt.directions.T) ** 2 @ tilt.curvatures / 2
-        if holds(errors):
+    best, least_work = None, np.inf
+    for level in _cheap_levels(likelihood, fine):
+        if (own_work := work(typical.program(level))) >= least_work:
+            break
+        tilt = Tilt(
+            fine, centre, slope(fine) - slope(level), np.empty((0, len(centre))), np.empty(0)
+        )
+        errors = totals.at(fine) - totals.at(level) - moves @ tilt.slope
+        if _MOST_BIAS < bias(errors) < _MOST_CURVED_BIAS:
+            curved = _curved(tilt, hessian(fine) - hessian(level), root)
+            left = errors - (moves @ curved.directions.T) ** 2 @ curved.curvatures / 2
+            if bias(left) < bias(errors) and curved.curvatures.max(initial=0) < _MOST_CURVATURE:
+                tilt, errors = curved, left
+        if bias(errors) <= _MOST_BIAS:
             return sited.at(level)._replace(tilt=tilt)
-    return None
+        fine_work = work(typical.program(fine))
+        own_work += _REWEIGHTING_COST * fine_work
+        is_cheaper = own_work < min(least_work, fine_work)
+        # The smallest rules' errors grow fast in the tails, where reweighting would fail.
+        is_mendable = may_reweight and level > LATTICE and bias(errors) <= _MOST_REWEIGHTED_BIAS
+        if is_cheaper and is_mendable:
+            best, least_work = sited.at(level)._replace(tilt=tilt), own_work
+    return best
+
+
+def _slope(totals: Totals, level: int, point: np.ndarray) -> np.ndarray:
+    offsets = totals.likelihood.unit_offsets(totals.likelihood.offsets)
+    return gradient(totals.program(level), point, NONE, offsets)[1]
 
 
 def _cheap_levels(likelihood: Likelihood, fine_level: int) -> list[int]:
@@ -69,18 +104,6 @@ def _cheap_levels(likelihood: Likelihood, fine_level: int) -> list[int]:
     # Without sites, the nodes would ignore any marker that is not normal.
     is_normal = all(marker.is_gaussian for marker in design.markers)
     return [FAINT if is_gridded else BARE, *levels] if is_normal else levels
-
-
-def _hessian(
-    likelihood: Likelihood, plan: Plan, centre: np.ndarray, root: np.ndarray
-) -> np.ndarray:
-    """Along the columns of ``root``. It is a sum of like terms, so some subjects stand for all."""
-    units = likelihood.evenly(_CURVED_SUBJECTS)
-    some = likelihood.part(units)
-    program, offsets = some.program(plan.take(units)), some.unit_offsets(some.offsets)
-    points = [centre, *(centre + _STEP * root.T)]
-    first, *slopes = each(lambda point: gradient(program, point, NONE, offsets)[1], points)
-    return (np.array(slopes) - first) @ root / _STEP * likelihood.units.count / len(units)
 
 
 def _curved(tilt: Tilt, hessian: np.ndarray, root: np.ndarray) -> Tilt:

@@ -17,7 +17,6 @@ from pmjoint.quadrature.effects import n_lattices
 
 WIDE_LATTICE = LATTICE + 3
 """From this level on, lattices reach far into the tails, and are dear."""
-_MOST_BIAS = 0.02  # the SD of the total's error over the posterior, in log density
 _MOST_FAR_ERROR = 1.0  # of the total, outside the posterior
 
 
@@ -27,6 +26,8 @@ class Trial(NamedTuple):
     points: np.ndarray
     far_points: np.ndarray
     tolerance: float
+    most_bias: float = 0.02
+    """The SD of the total's error over the posterior, in log density."""
 
     @property
     def all_points(self) -> np.ndarray:
@@ -65,7 +66,7 @@ def lattice_level(totals: Totals, trial: Trial, cheaper: Sequence[int] = ()) -> 
         is_close = abs(near.mean()) <= trial.tolerance * likelihood.units.count
         # A wide lattice is needed only for a skewed integrand, whose far points are mostly absurd.
         is_wide = level >= WIDE_LATTICE
-        if near.std() <= _MOST_BIAS and (is_wide or (is_close and are_small(far))):
+        if near.std() <= trial.most_bias and (is_wide or (is_close and are_small(far))):
             return level, True
     return lattices[-1], False
 

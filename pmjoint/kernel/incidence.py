@@ -13,9 +13,10 @@ from scipy import sparse
 from pmjoint.curves.hazards import predictors
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.model import Design
+from pmjoint.design.ranges import ragged
 from pmjoint.kernel.blocks import Array
 from pmjoint.kernel.lanes import SOURCE_HASH, WIDTH, exp, helper, lanes, maximum, minimum, view
-from pmjoint.quadrature.rules import ORDERS, common_grid, partial_sums, ragged
+from pmjoint.quadrature.rules import ORDERS, common_grid, partial_sums
 
 _PARTS = 16
 

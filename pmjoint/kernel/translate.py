@@ -6,6 +6,7 @@ import numpy as np
 
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.model import Design
+from pmjoint.design.ranges import ragged
 from pmjoint.kernel.lanes import WIDTH
 from pmjoint.kernel.program import ONE, PARAMETERS, Buffers, Function
 from pmjoint.kernel.units import Units
@@ -14,7 +15,7 @@ from pmjoint.kernel.write_markers import MarkerWriter, write_state
 from pmjoint.kernel.writer import SHARED, Predictor, ProgramWriter
 from pmjoint.quadrature.effects import dense_rule, effect_rule, staggered_rule
 from pmjoint.quadrature.mixtures import Mixtures
-from pmjoint.quadrature.rules import ragged, time_grid
+from pmjoint.quadrature.rules import time_grid
 
 SAMPLED = -3
 """The level of a unit whose effects are given to the kernel."""

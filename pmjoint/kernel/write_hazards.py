@@ -7,12 +7,13 @@ from pmjoint.data import some
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.hazards import NO_COLUMN, Piece
 from pmjoint.design.model import Design
+from pmjoint.design.ranges import ragged
 from pmjoint.errors import FitError
 from pmjoint.kernel.lanes import WIDTH
 from pmjoint.kernel.program import ONE, PARAMETERS, ZERO, Function
 from pmjoint.kernel.units import Units
 from pmjoint.kernel.writer import SHARED, Predictor, ProgramWriter, Slots
-from pmjoint.quadrature.rules import Grid, ragged, split
+from pmjoint.quadrature.rules import Grid, split
 
 
 class NoKernelFormError(FitError):

@@ -16,11 +16,11 @@ from pmjoint.design.cohort import Cohort, Visits
 from pmjoint.design.drift import search
 from pmjoint.design.markers import MarkerDesign
 from pmjoint.design.model import Design
+from pmjoint.design.ranges import ragged
 from pmjoint.kernel.lanes import WIDTH
 from pmjoint.kernel.program import ONE, PARAMETERS, ZERO, Function, Kind
 from pmjoint.kernel.units import Units
 from pmjoint.kernel.writer import SHARED, Predictor, ProgramWriter, Slots
-from pmjoint.quadrature.rules import ragged
 
 _SHARED = np.array([SHARED])
 Part = tuple[Slots, ArrayLike]

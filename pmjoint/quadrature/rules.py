@@ -9,6 +9,7 @@ from scipy import special
 
 from pmjoint.design.drift import search
 from pmjoint.design.hazards import HazardDesign
+from pmjoint.design.ranges import ragged
 
 ORDERS = (1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 26)
 """The numbers of nodes that may be put in a grid's longest interval."""
@@ -24,13 +25,6 @@ def _legendre() -> np.ndarray:
     for count in range(1, most + 1):
         table[:, count, :count] = special.roots_sh_legendre(count)
     return table
-
-
-def ragged(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Every ``range(start, stop)`` end to end, as (which range, value)."""
-    counts = np.maximum(stops - starts, 0)
-    which = np.repeat(np.arange(len(counts)), counts)
-    return which, np.arange(len(which)) - (np.cumsum(counts) - counts - starts)[which]
 
 
 def split(

@@ -35,6 +35,7 @@ _MANY_EVENTS = 1_000
 # or each gradient slow.
 _RETRY_CYCLES, _RETRY_CYCLES_A_SUBJECT, _RETRY_GRADIENTS = 4e11, 2e8, 50_000
 _CLOSE, _PATIENCE = 0.25, 3  # a run that mixes this well earns so many times that allowance
+_NEARLY = 0.8  # a run that mixes this well needs only half as many draws again
 _RECORDED = ("effects", "divergences", "max_r_hat", "min_ess_bulk", "min_ess_tail", "problems")
 
 # The whitened posterior is nearly standard normal. nutpie can integrate that part exactly, which
@@ -100,7 +101,10 @@ class _Attempts:
     allowance: float = 0.0
 
     def run(self, extend: bool = False) -> None:
-        fit = self.runner.run(_SETTINGS[self.settings], extend, self._cycles_left(extend))
+        share = 0.0
+        if extend:
+            share = 0.5 if _mixing(self.fits[-1]["posterior"].attrs) >= _NEARLY else 1.0
+        fit = self.runner.run(_SETTINGS[self.settings], share, self._cycles_left(extend))
         self.runs += 1
         if extend and not fit["posterior"].attrs["partial"]:
             self.fits.pop()

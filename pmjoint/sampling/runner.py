@@ -84,18 +84,19 @@ class Runner:
         self.space.effects_shape = (len(cohort), design.n_effects) if is_sampled else (0, 0)
 
     def run(
-        self, settings: dict[str, Any], extend: bool = False, most_cycles: float = np.inf
+        self, settings: dict[str, Any], extend: float = 0, most_cycles: float = np.inf
     ) -> xr.DataTree:
-        """With ``extend``, double the last run's draws by an independent run of as many."""
+        """``extend`` adds that share of the last run's draws to it, by an independent run."""
         request, space, earlier = self.request, self.space, self.last if extend else None
         given = {
-            "draws": earlier.points.shape[1] if earlier else request.draws,
+            "draws": round(extend * earlier.points.shape[1]) if earlier else request.draws,
             "tune": request.tune,
         }
         settings = settings | {name: value for name, value in given.items() if value} | request.nuts
         refuse_too_large(
             self.target.public.model, space.n_stored, space.size, request.chains,
-            settings["draws"] * (1 + extend), settings["tune"], request.log_likelihood,
+            settings["draws"] + (earlier.points.shape[1] if earlier else 0), settings["tune"],
+            request.log_likelihood,
         )  # fmt: skip
         if self.last is None:
             self._whiten()

@@ -42,7 +42,7 @@ def fit_quietly(
 
 def sample_quietly(seed: int, model: pm.Model, options: Mapping[str, Any]) -> xr.DataTree:
     """Warnings do not travel back from workers, so callers read ``diagnostics`` instead."""
-    options = {"progressbar": False, "cores": parallel.n_cores(), **options}
+    options = {"progressbar": False, **options}
     context = copy_context()
     context.run(WARN.set, False)
     idata = context.run(sample, model, random_seed=seed, **options)
