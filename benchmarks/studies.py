@@ -67,8 +67,8 @@ def nafld(n: int | None = None, seed: int = 0) -> Study:
     subjects = subjects[subjects["id"].isin(visits.loc[visits["hdl"].notna(), "id"])]
     if n is not None:
         subjects = subjects[subjects["age"] >= 50].sample(n, random_state=seed)
-    markers = dict.fromkeys(["hdl", "sbp"], pj.Normal()) | {"smoke": pj.Bernoulli()}
-    markers |= dict.fromkeys(["chol", "dbp", "fib4"], pj.Normal())
+    markers = dict.fromkeys(["hdl", "chol", "sbp", "dbp", "fib4"], pj.Normal())
+    markers |= {"smoke": pj.Bernoulli()}
     return Study(visits[visits["id"].isin(subjects["id"])], subjects, markers)
 
 

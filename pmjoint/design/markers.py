@@ -156,7 +156,7 @@ class MarkerDesign:
     ) -> Array:
         """The same, from this marker's ``states`` alone."""
         level = self.centre + self.offset(cohort, subjects, time)
-        return inner(states[..., subjects, :], self.basis(cohort, subjects, time)) + level
+        return inner(states.take(subjects, axis=-2), self.basis(cohort, subjects, time)) + level
 
     def states(
         self, cohort: Cohort, coef: Array, effects: Array, added: Array | None = None

@@ -89,14 +89,20 @@ class MarkerWriter:
         return first, search(subject, time, self.units.subject, self.units.seen, "right")
 
     def _sums(self, table: np.ndarray) -> np.ndarray:
-        """Each unit's sum of ``table`` (visit, column) over the visits that it has seen."""
-        running = pd.DataFrame(table, dtype=float, copy=False).groupby(self.visits.subject).cumsum()
+        """Each unit's sum of ``table`` (column, visit) over the visits that it has seen."""
+        if (self.units.seen == np.inf).all():
+            owner, count = self.visits.subject, self.units.subject.max() + 1
+            sums = np.column_stack([np.bincount(owner, column, count) for column in table])
+            return sums[self.units.subject]
         first, stop = self._ranges(slice(None))
-        return np.vstack([running, np.zeros(table.shape[1])])[np.where(stop > first, stop - 1, -1)]
+        running = (
+            pd.DataFrame(table.T, dtype=float, copy=False).groupby(self.visits.subject).cumsum()
+        )
+        return np.vstack([running, np.zeros(len(table))])[np.where(stop > first, stop - 1, -1)]
 
     def _constants(self, *parts: Part) -> None:
         """Add slot × data to every visit's log density."""
-        table = np.column_stack([np.broadcast_to(data, len(self.basis)) for _, data in parts])
+        table = np.array([np.broadcast_to(data, len(self.basis)) for _, data in parts])
         for (source, _), sums in zip(parts, np.moveaxis(self._sums(table), -1, 0), strict=True):
             self.writer.step(self.writer.blocks, self.writer.constant_slot, source, sums)
 
@@ -154,9 +160,9 @@ class MarkerWriter:
         family = marker.spec.family
         assert isinstance(family, families.Normal)
         side = family.censored(y)
-        table = np.column_stack([self.basis, y - self.level]) * (side == 0)[:, None]
-        rows, columns = np.triu_indices(table.shape[1])
-        sums = self._sums(np.column_stack([table[:, rows] * table[:, columns], side == 0]))
+        table = np.vstack([self.basis.T, y - self.level]) * (side == 0)
+        rows, columns = np.triu_indices(len(table))
+        sums = self._sums(np.vstack([table[rows] * table[columns], side == 0]))
         blocks, constant = writer.blocks, writer.constant_slot
         precision = self._number((log_sigma, -2.0), function=Function.EXP)
         normaliser = self._number((log_sigma, -1.0), (ONE, -np.log(2 * np.pi) / 2))

@@ -1,5 +1,6 @@
 """Small tools for PyTensor graphs."""
 
+import gc
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
@@ -74,6 +75,21 @@ def double_precision() -> Iterator[None]:
     """The kernel works in float64, whatever PyTensor is set to for the user's other models."""
     with pytensor.config.change_flags(floatX="float64"):
         yield
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Graphs have so many objects that Python would search the whole heap for garbage as they grow.
+
+    With PyMC imported each search takes a fifth of a second, which is long beside a small fit.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def evaluate_batched(variables: list[Tensor], inputs: dict[Tensor, np.ndarray]) -> list[np.ndarray]:

@@ -32,7 +32,7 @@ GROUPS = {
 }
 MIN_DRAWS = 400
 _CHEAP = 5_000_000  # subjects and visits × draws: below this, thinning would save little
-_CHUNK = 30_000  # subjects and visits, few enough for their program to stay in cache
+_CHUNK = 50_000  # subjects and visits, few enough for their program to stay in cache
 _HEAVY_CHUNK = 4_000  # the same, when each unit has nodes of its own
 _TOLERANCE = 0.03  # over the root of the number of subjects, in any one term
 _HAZARD_TOLERANCE = 1e-3  # relative

@@ -15,7 +15,7 @@ from pytensor.graph.traversal import graph_inputs
 
 from pmjoint.errors import FitError
 from pmjoint.internals import unwrapped, without_gil
-from pmjoint.model.graphs import COMPILING, Tensor
+from pmjoint.model.graphs import COMPILING, Tensor, uncollected
 from pmjoint.sampling.factor import LowerFactor
 from pmjoint.sampling.ops import LowerInverse, Product
 from pmjoint.sampling.target import Target
@@ -60,7 +60,7 @@ def _with_gradient(logp: Tensor, values: list[Tensor]) -> list[Tensor]:
 
 def compile_density(target: Target) -> Density:
     """Data and prior values are arguments, so a change in them alone compiles nothing."""
-    with COMPILING:
+    with COMPILING, uncollected():
         values, shared = _inputs(target)
         inputs = [variable.type() for variable in [*values, *shared]]
         logp = clone_replace(target.logp, dict(zip([*values, *shared], inputs, strict=True)))

@@ -12,7 +12,7 @@ from pymc.util import RandomState, get_random_generator
 from pmjoint.arguments import choose, require_count, require_kind
 from pmjoint.design.record import RECORD
 from pmjoint.errors import ConvergenceWarning, DataWarning, FitError, SpecError
-from pmjoint.model.graphs import COMPILING, double_precision
+from pmjoint.model.graphs import COMPILING, double_precision, uncollected
 from pmjoint.parallel import n_cores, using
 from pmjoint.posterior.fit import Fit
 from pmjoint.posterior.scores import add_log_likelihood
@@ -79,7 +79,7 @@ def sample(
     if not (isinstance(accept := nuts.get("target_accept", 0.8), float) and 0 < accept < 1):
         raise SpecError(f"target_accept must lie between 0 and 1, such as 0.95, not {accept!r}.")
     with using(cores, progressbar):
-        with COMPILING:
+        with COMPILING, uncollected():
             target = Target(model, "general" if backend == "jax" else None)
         if pm_sample_kwargs:
             draws = draws or 1_000

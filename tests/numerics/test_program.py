@@ -10,9 +10,10 @@ from scipy import special
 import pmjoint as pj
 from pmjoint.design.learning import learn
 from pmjoint.kernel import lanes
+from pmjoint.kernel.cost import work
 from pmjoint.kernel.likelihood import Likelihood, gradient
 from pmjoint.kernel.listing import listing
-from pmjoint.kernel.program import ONE, PARAMETERS, Function, Kind, read, work
+from pmjoint.kernel.program import ONE, PARAMETERS, Function, Kind, Part, read
 from pmjoint.kernel.translate import SAMPLED
 from pmjoint.kernel.units import whole
 from pmjoint.kernel.writer import Predictor, ProgramWriter
@@ -25,6 +26,7 @@ FUNCTIONS = {
     Function.LOG: np.log,
     Function.LOG_GAMMA: special.gammaln,
     Function.X_LOG_X: lambda x: x * np.log(x),
+    Function.SQUARE: np.square,
 }
 
 
@@ -39,6 +41,7 @@ FORMULAS = {
     Kind.BETA: beta,
     Kind.STUDENT: lambda eta, a, b: -a * np.log1p(b * eta**2),
     Kind.CENSORED_NORMAL: lambda eta, a, b: special.log_ndtr(b * eta),
+    Kind.BINARY: lambda eta, a, b: -np.logaddexp(0, eta),
 }
 
 
@@ -53,7 +56,7 @@ def one_term(kind, function=Function.IDENTITY):
     writer.step(block, a, x, 1.0, function)
     predictor = Predictor(np.zeros(0, int), first_loading=0, n_columns=0, intercept=eta)
     writer.measurement_terms(block, kind, predictor, a, b, mask=ONE)
-    return writer.finish([np.empty((0, 1))], np.array([0]))
+    return [Part(slice(0, 1), writer.finish([np.empty((0, 1))], np.array([0])))]
 
 
 def assert_computes(program, formula, point):
@@ -68,6 +71,15 @@ def test_a_measurement_has_its_formula_and_its_derivatives(kind, eta):
     program = one_term(kind)
     assert_computes(program, FORMULAS[kind], np.array([eta, 1.3, 2.1]))
     assert work(program) > 0
+
+
+def test_a_censored_normal_holds_far_into_both_tails():
+    program = one_term(Kind.CENSORED_NORMAL)
+    for z in np.r_[-np.geomspace(1e-3, 1e4, 40), 0, np.geomspace(1e-3, 40, 20)]:
+        value, slopes, *_ = gradient(program, np.array([z, 1.0, 1.0]))
+        assert value == pytest.approx(special.log_ndtr(z), rel=1e-12, abs=1e-12)
+        ratio = np.sqrt(2 / np.pi) / special.erfcx(-z / np.sqrt(2))
+        assert slopes[0] == pytest.approx(ratio, rel=1e-11, abs=1e-12)
 
 
 @pytest.mark.parametrize("function", Function, ids=repr)
@@ -91,7 +103,7 @@ def test_a_listing_has_every_term_of_the_units_block():
     likelihood = Likelihood(design, cohort, whole(design, cohort), np.zeros((len(cohort), 5)))
     sites = np.ones((len(cohort), 12))
     program = likelihood.program(likelihood.plan((2, 2, 2), SAMPLED, sites))
-    tables = read(program)
+    tables = read(program[0].buffers)
     text, block = listing(program, design, tables.units[1, 2]), tables.blocks[1]
     assert "block 1, lane 2, sampled effects" in text
     terms = text.split("\nterms\n")[1].splitlines()

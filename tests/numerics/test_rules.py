@@ -1,5 +1,7 @@
 """Hazards that share a pass over the nodes, and lattices whose errors cancel."""
 
+import copy
+
 import numpy as np
 import pytest
 from scipy import integrate, stats
@@ -29,8 +31,8 @@ def test_sharing_a_pass_changes_no_value_and_no_gradient(trajectory, association
     )
     point, count = setup.pilot.points[0], likelihood.units.count
     shared = likelihood.program(likelihood.sited((6, 6, 1), setup.pilot.parameters, 2))
-    apart = shared._replace(integers=shared.integers.copy())
-    follows = read(apart).terms["follows"]
+    apart = copy.deepcopy(shared)
+    follows = read(apart[0].buffers).terms["follows"]
     assert follows.mean() > 0.3
     follows[:] = 0
     for part in 0, 1:

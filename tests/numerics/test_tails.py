@@ -12,7 +12,8 @@ from scipy.special import logsumexp, ndtri, softmax
 
 import pmjoint as pj
 from pmjoint.design.variables import move_baselines
-from pmjoint.integration.planning import MAX_BIAS, make_plan, quadrature_bias
+from pmjoint.integration.planning import MAX_BIAS, make_plan
+from pmjoint.integration.refining import quadrature_bias
 from pmjoint.kernel.likelihood import Likelihood, gradient
 from pmjoint.kernel.translate import SAMPLED
 from pmjoint.kernel.units import likelihood_units

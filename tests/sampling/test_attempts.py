@@ -189,7 +189,7 @@ def test_an_impossible_target_accept_is_refused(pbc, value):
 
 def test_chains_start_at_initvals_for_named_parameters(pbc):
     wanted = {"death_coef": [0.3, 0.02], "log_bili_sigma": 0.5, "effect_sd": [1.2, 0.3]}
-    request = Request(None, None, 4, 1, False, {}, False, "numba")
+    request = Request(None, None, 4, False, {}, False, "numba")
     model = pj.build_model(SHARED, pbc)
     space = Runner(Target(model), request, wanted, np.random.default_rng(0)).space
     space.whiten()
