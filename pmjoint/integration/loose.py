@@ -10,8 +10,7 @@ from pmjoint.integration.modes import heavy_markers
 from pmjoint.integration.planning import thrifty_orders
 from pmjoint.integration.totals import Totals
 from pmjoint.kernel.likelihood import Likelihood
-from pmjoint.kernel.translate import DENSE, Plan
-from pmjoint.quadrature.effects import N_DENSE
+from pmjoint.kernel.translate import DENSE, Plan, ladder
 
 _ROUGH_LEVELS = {1: DENSE + 4, 2: DENSE}  # by the number of effects: about 60 nodes
 
@@ -51,5 +50,8 @@ def loose_plan(
 def _coarsest(
     likelihood: Likelihood, plan: Plan, draws: np.ndarray, most_bias: float
 ) -> int | None:
-    totals, levels = Totals(likelihood, plan, draws), range(DENSE, DENSE + N_DENSE - 1)
+    totals, levels = (
+        Totals(likelihood, plan, draws),
+        ladder(likelihood.design.n_effects, DENSE)[:-1],
+    )
     return next((j for j in levels if np.std(totals.at(j) - totals.at(j + 1)) <= most_bias), None)

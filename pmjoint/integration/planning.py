@@ -121,9 +121,9 @@ class _Planner(NamedTuple):
         divisors = np.flatnonzero(likelihood.units.sign < 0)
         levels = np.where(likelihood.units.sign < 0, BARE, SAMPLED)
         if len(divisors) and sited.sites is not None:
-            unsited = [FAINT, BARE] if likelihood.design.n_effects <= MOST_GRIDDED else [BARE]
+            is_plain = sited.mixtures is None and likelihood.design.n_effects <= MOST_GRIDDED
             totals = Totals(likelihood.take(divisors), sited.take(divisors), self.trial.all_points)
-            cheaper = unsited if sited.mixtures is None else []
+            cheaper = [FAINT, BARE] if is_plain else []
             level, is_found = lattice_level(totals, self.trial, cheaper)
             # If no rule holds at the pilot's points, those are more likely at fault. Draws will tell.
             is_doubtful = not is_found and self.root is not None

@@ -5,9 +5,8 @@ import numpy as np
 from pmjoint.integration.totals import WIDE_LATTICE
 from pmjoint.kernel.likelihood import Likelihood, much_finer, pointwise
 from pmjoint.kernel.program import Program
-from pmjoint.kernel.translate import DENSE, LATTICE, SAMPLED, Plan
+from pmjoint.kernel.translate import LATTICE, SAMPLED, Plan, ladder
 from pmjoint.parallel import each
-from pmjoint.quadrature.effects import N_DENSE, n_lattices, n_rules
 
 MIXTURE_STEP = 2
 """A mixture's rule is checked against one this many levels finer: the next may have the same nodes."""
@@ -16,9 +15,10 @@ FINEST_MIXTURE = 6  # a gradient keeps every term at every node
 
 def raised(plan: Plan, n_effects: int, steps: int) -> Plan:
     """The same sites, with each integrated unit's rule so many levels finer, as far as rules go."""
-    top = n_rules(n_effects) - 1 if plan.mixtures is None else FINEST_MIXTURE
-    tops = np.where(plan.levels >= LATTICE, LATTICE + n_lattices(n_effects) - 1, top)
-    tops = np.where(plan.levels >= DENSE, DENSE + N_DENSE - 1, tops)
+    distinct, which = np.unique(plan.levels, return_inverse=True)
+    tops = np.array([ladder(n_effects, level)[-1] for level in distinct.tolist()])[which]
+    if plan.mixtures is not None:
+        tops = np.where(plan.levels < LATTICE, FINEST_MIXTURE, tops)
     finer = np.maximum(np.minimum(np.maximum(plan.levels, 0) + steps, tops), plan.levels)
     return plan._replace(levels=np.where(plan.levels == SAMPLED, SAMPLED, finer))
 

@@ -11,15 +11,15 @@ import numpy as np
 from pmjoint.integration.totals import Totals, Trial, are_small, lattice_level
 from pmjoint.kernel.cost import work
 from pmjoint.kernel.likelihood import NONE, Likelihood, gradient
-from pmjoint.kernel.translate import BARE, FAINT, LATTICE, Plan, Tilt
+from pmjoint.kernel.translate import BARE, DENSE, FAINT, LATTICE, Plan, Tilt
 from pmjoint.parallel import each
-from pmjoint.quadrature.effects import MOST_GRIDDED
+from pmjoint.quadrature.effects import MOST_DENSE, MOST_GRIDDED
 
 # The SD over the posterior of the error that is left, and of one that reweighting can take out.
 _MOST_BIAS, _MOST_REWEIGHTED_BIAS = 0.015, 0.2
 _REWEIGHTING_COST = 0.25  # of a run under the fine rule
 _MOST_CURVED_BIAS = 0.5  # a quadratic will not take out more
-# The posterior's own curvature is −1. Where that flattens, a large positive one would raise a false mode.
+# The posterior's own curvature is −1. Where that flattens, a large positive one raises a false mode.
 _LEAST_CURVATURE, _MOST_CURVATURE = 0.002, 0.25
 _SAFE_SHARE = 0.05  # of the fall in log density to a far point: an error that makes no false mode
 _TYPICAL_SUBJECTS = 1_500  # who stand for all, in what is a sum of like terms
@@ -44,7 +44,8 @@ def tilted_plan(
     share = len(units) / likelihood.units.count
     # An error that all points share is harmless here.
     lenient = Trial(trial.points, trial.far_points, np.inf, trial.most_bias * share)
-    fine, is_accurate = lattice_level(typical, lenient)
+    is_dense = MOST_GRIDDED < likelihood.design.n_effects <= MOST_DENSE
+    fine, is_accurate = lattice_level(typical, lenient, first=DENSE if is_dense else LATTICE)
     if not is_accurate:
         return None
 

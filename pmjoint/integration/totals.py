@@ -12,8 +12,7 @@ import numpy as np
 
 from pmjoint.kernel.likelihood import Likelihood
 from pmjoint.kernel.program import Program
-from pmjoint.kernel.translate import LATTICE, Plan
-from pmjoint.quadrature.effects import n_lattices
+from pmjoint.kernel.translate import LATTICE, Plan, ladder
 
 WIDE_LATTICE = LATTICE + 3
 """From this level on, lattices reach far into the tails, and are dear."""
@@ -54,15 +53,17 @@ class Totals:
         return self._found[level]
 
 
-def lattice_level(totals: Totals, trial: Trial, cheaper: Sequence[int] = ()) -> tuple[int, bool]:
+def lattice_level(
+    totals: Totals, trial: Trial, cheaper: Sequence[int] = (), first: int = LATTICE
+) -> tuple[int, bool]:
     """The coarsest level for all units, and whether it is accurate. ``cheaper`` ones go first.
 
-    ``totals`` are at the trial's points, and then its far ones.
+    ``totals`` are at the trial's points, and then its far ones. ``first`` starts the ladder to try.
     """
     likelihood, n_near = totals.likelihood, len(trial.points)
-    lattices = range(LATTICE, LATTICE + n_lattices(likelihood.design.n_effects))
+    lattices = ladder(likelihood.design.n_effects, first)
     for level in [*cheaper, *lattices[:-1]]:
-        near, far = np.split(totals.at(level) - totals.at(max(level + 1, LATTICE)), [n_near])
+        near, far = np.split(totals.at(level) - totals.at(max(level + 1, first)), [n_near])
         is_close = abs(near.mean()) <= trial.tolerance * likelihood.units.count
         # A wide lattice is needed only for a skewed integrand, whose far points are mostly absurd.
         is_wide = level >= WIDE_LATTICE

@@ -13,7 +13,14 @@ from pmjoint.kernel.units import Units
 from pmjoint.kernel.write_hazards import HazardWriter
 from pmjoint.kernel.write_markers import MarkerWriter, write_state
 from pmjoint.kernel.writer import SHARED, Predictor, ProgramWriter
-from pmjoint.quadrature.effects import dense_rule, effect_rule, staggered_rule
+from pmjoint.quadrature.effects import (
+    dense_rule,
+    effect_rule,
+    n_dense,
+    n_lattices,
+    n_rules,
+    staggered_rule,
+)
 from pmjoint.quadrature.mixtures import Mixtures
 from pmjoint.quadrature.rules import time_grid
 
@@ -21,10 +28,9 @@ SAMPLED = -3
 """The level of a unit whose effects are given to the kernel."""
 FAINT, BARE = -2, -1
 """Levels with no site, for units whose outcome says little: a cheaper rule, and level 0's."""
-LATTICE = 100
-"""This level and the next few are ever finer rules that are staggered from block to block."""
-DENSE = 200
-"""Likewise, for ``dense_rule``."""
+LATTICE, DENSE = 100, 200
+"""Each starts a ladder of ever finer rules that are staggered from block to block: those of
+``staggered_rule``, and of ``dense_rule``."""
 _TURNS = 64
 
 
@@ -78,6 +84,14 @@ class Plan(NamedTuple):
             None if self.mixtures is None else self.mixtures.take(index),
             None if self.corrections is None else self.corrections[index],
         )
+
+
+def ladder(n_effects: int, level: int) -> range:
+    """The levels of the same kind as that one, from the coarsest."""
+    if level < LATTICE:
+        return range(n_rules(n_effects))
+    first = level - level % LATTICE
+    return range(first, first + (n_lattices if first == LATTICE else n_dense)(n_effects))
 
 
 def site_columns(design: Design) -> np.ndarray:
@@ -212,7 +226,7 @@ def _blocks(units: Units, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     scored = np.where(units.middle > units.start, units.middle, units.stop)
     order = np.lexsort((units.stop, scored, units.possible.any(axis=1), levels))
     rows, sizes = [], []
-    for group in np.split(order, [(levels == SAMPLED).sum(), (levels < LATTICE).sum()]):
+    for group in np.split(order, [(levels < end).sum() for end in (FAINT, LATTICE)]):
         starts = np.arange(0, len(group), WIDTH)
         rows.append(group[np.minimum(starts[:, None] + np.arange(WIDTH), len(group) - 1)])
         sizes.append(np.minimum(len(group) - starts, WIDTH))

@@ -7,7 +7,8 @@ from scipy import special
 
 MOST_GRIDDED = 3
 """Up to so many effects, each unit's own rule is a grid of nodes. Beyond, it is quasi-random."""
-_MOST_STAGGERED = 5  # effects, for a lattice that all units share
+MOST_DENSE = 5
+"""Up to so many, a lattice is still affordable as a reference."""
 
 # Each lattice's spacing and radius, in SDs. Steep integrands need the first, and skewed ones the second.
 _CENTRED = (
@@ -22,7 +23,6 @@ _IN_ONE_EFFECT = (
 )  # fmt: skip
 # For nodes that the hazards do not move: the integrand is then steep, and never far out.
 _DENSE = ((1.2, 5.2), (1.0, 5.5), (0.82, 5.7), (0.67, 5.9), (0.54, 6.2), (0.42, 6.6), (0.3, 7.0))
-N_DENSE = len(_DENSE)
 _HERMITE_ORDERS = (3, 5, 7, 9, 13, 17, 23, 31, 43)
 
 
@@ -69,21 +69,29 @@ def mirrored_rule(q: int, size: int, seed: int) -> np.ndarray:
 
 
 def n_lattices(q: int) -> int:
-    return {1: 7, 2: 7, 3: 5, 4: 3, 5: 2}.get(q, 5)
+    return len(_STAGGERED) if q <= 2 else 5
 
 
 @cache
 def staggered_rule(q: int, level: int, turn: int) -> np.ndarray:
     """A rule whose error for any one integrand averages zero over the turns."""
-    if q > _MOST_STAGGERED:
+    if q > MOST_GRIDDED:
         return mirrored_rule(q, _quasi_random_sizes(q)[1] * 2**level, turn)
     return _turned(q, *(_IN_ONE_EFFECT if q == 1 else _STAGGERED)[level], turn)
 
 
+def _dense_sizes(q: int) -> tuple[tuple[float, float], ...]:
+    return {1: _IN_ONE_EFFECT, 2: _DENSE, 3: _DENSE[:4], 4: _STAGGERED[:3], 5: _STAGGERED[:2]}[q]
+
+
+def n_dense(q: int) -> int:
+    return len(_dense_sizes(q))
+
+
 @cache
 def dense_rule(q: int, level: int, turn: int) -> np.ndarray:
-    """A staggered rule whose levels get finer rather than wider."""
-    return _turned(q, *(_IN_ONE_EFFECT if q == 1 else _DENSE)[level], turn)
+    """A staggered lattice that is finer than ``staggered_rule``'s."""
+    return _turned(q, *_dense_sizes(q)[level], turn)
 
 
 def _turned(q: int, spacing: float, radius: float, turn: int) -> np.ndarray:
