@@ -55,7 +55,7 @@ def imported(code):
         ("pmjoint", ["jax"]),
         ("examples", []),
         ("validation", []),
-        ("benchmarks", []),
+        ("benchmarks", ["benchmarks"]),
         ("tests", ["test"]),
         ("docs", ["docs", "dask"]),
     ],

@@ -11,20 +11,20 @@ from typing import NamedTuple
 import numpy as np
 
 from pmjoint.integration.tails import adapted_plan, calibrated, join_plans
-from pmjoint.kernel.likelihood import SCORE, Likelihood
+from pmjoint.kernel.likelihood import DENSITY, SCORE, Likelihood
 from pmjoint.kernel.translate import BARE, FAINT, Plan, site_columns
 from pmjoint.kernel.units import join
-from pmjoint.quadrature.effects import MOST_GRIDDED
+from pmjoint.quadrature.effects import MOST_GRIDDED, n_rules
 
 _LEAST_SHARED_SCORE = -1.0
-_FINEST_SHARED = 4
+_SHARED_LEVELS = 5
 _MOST_BLIND_CORRECTION = (
     20  # tolerances: a rule that errs by less vouches for the one that checks it
 )
 
 
-class _Shared(NamedTuple):
-    """For each stretch, a rule for both integrals and the correction to its score, if one was found."""
+class _Rules(NamedTuple):
+    """For each unit a rule, the correction to its value, and whether that is known to be accurate."""
 
     levels: np.ndarray
     corrections: np.ndarray
@@ -46,10 +46,8 @@ def plan_stretches(
     shared = _unsited(likelihood, orders, points, tolerance)
     sites = np.zeros((units.count, n_columns * (n_columns + 1)))
     if len(rest := np.flatnonzero(~shared.is_found)):
-        some = likelihood.part(rest)
-        history = some._replace(units=some.units.divisors()).sited(orders, centre, 0)
-        sites[rest] = history.sites
-        for column, found in zip(shared, _sited(some, history, points, tolerance), strict=True):
+        sites[rest], sited = _sited(likelihood.part(rest), orders, centre, points, tolerance)
+        for column, found in zip(shared, sited, strict=True):
             column[rest] = found
 
     easy, hard = np.flatnonzero(shared.is_found), np.flatnonzero(~shared.is_found)
@@ -57,51 +55,93 @@ def plan_stretches(
     halves = join(units.take(hard), units.take(hard).divisors())
     if len(hard):
         apart = likelihood._replace(units=halves).part(np.arange(halves.count))
-        own = apart.levels(apart.sited(orders, centre, 0), points, tolerance)[0]
-        plan = join_plans([plan, own._replace(corrections=np.zeros(halves.count))])
+        own = apart.sited(orders, centre, 0)
+        rules = _refined(apart, own, points, tolerance, DENSITY, n_rules(design.n_effects))
+        plan = join_plans([plan, own._replace(levels=rules.levels, corrections=rules.corrections)])
     both = likelihood._replace(units=join(units.take(easy), halves))
     return both, plan, np.arange(both.units.count) < len(easy)
 
 
 def _unsited(
     likelihood: Likelihood, orders: tuple[int, ...], points: np.ndarray, tolerance: float
-) -> _Shared:
+) -> _Rules:
     """The fewest nodes, placed by the normal markers alone."""
     design, count = likelihood.design, likelihood.units.count
     level = FAINT if design.n_effects <= MOST_GRIDDED else BARE
     if not all(marker.is_gaussian for marker in design.markers):
-        return _Shared(np.full(count, level), np.zeros(count), np.zeros(count, bool))
+        return _Rules(np.full(count, level), np.zeros(count), np.zeros(count, bool))
     check = 1 if 1 < design.n_effects <= MOST_GRIDDED else 2
     fine, coarse = (
         likelihood.values(likelihood.plan(orders, j), points, SCORE) for j in (check, level)
     )
     corrections, holds = _corrected(fine - coarse, tolerance)
     holds &= np.abs(corrections) <= _MOST_BLIND_CORRECTION * tolerance
-    return _Shared(np.full(count, level), corrections, holds)
+    return _Rules(np.full(count, level), corrections, holds & _can_share(likelihood, fine))
 
 
-def _sited(likelihood: Likelihood, history: Plan, points: np.ndarray, tolerance: float) -> _Shared:
-    """Refine each score until two rules agree, then take the coarsest that follows the last."""
+def _sited(
+    likelihood: Likelihood,
+    orders: tuple[int, ...],
+    centre: np.ndarray,
+    points: np.ndarray,
+    tolerance: float,
+) -> tuple[np.ndarray | None, _Rules]:
+    """Sites that allow for all of the history, and rules on them."""
+    history = likelihood._replace(units=likelihood.units.divisors()).sited(orders, centre, 0)
+    may_share = np.ones(likelihood.units.count, bool)
+    if likelihood.design.n_effects > MOST_GRIDDED:
+        may_share = _can_share(likelihood, likelihood.values(history, points, SCORE))
+    return history.sites, _refined(
+        likelihood, history, points, tolerance, SCORE, _SHARED_LEVELS, may_share
+    )
+
+
+def _can_share(likelihood: Likelihood, scores: np.ndarray) -> np.ndarray:
+    """Quasi-random rules can agree and both miss where an outcome moves the effects to."""
+    if likelihood.design.n_effects <= MOST_GRIDDED:
+        return np.ones(likelihood.units.count, bool)
+    return _is_likely_survival(likelihood, scores)
+
+
+def _is_likely_survival(likelihood: Likelihood, scores: np.ndarray) -> np.ndarray:
+    """Surviving a stretch multiplies the effects' density by at most 1 / P(surviving). So where that
+    is likely, nodes that suit the history suit the ratio. An event has no such bound."""
+    has_event = likelihood.units.possible.any(axis=1)
+    return (scores.min(axis=0) > _LEAST_SHARED_SCORE) & ~has_event
+
+
+def _refined(
+    likelihood: Likelihood,
+    plan: Plan,
+    points: np.ndarray,
+    tolerance: float,
+    column: int,
+    n_levels: int,
+    wanted: np.ndarray | bool = True,
+) -> _Rules:
+    """Refine each wanted unit until two rules agree, then take the coarsest that follows the last."""
     count = likelihood.units.count
-    shared = _Shared(np.zeros(count, int), np.zeros(count), np.zeros(count, bool))
-    scores, waiting = np.empty((_FINEST_SHARED + 1, len(points), count)), np.arange(count)
-    for level in range(_FINEST_SHARED + 1):
-        plan = history.take(waiting).at(level)
-        scores[level][:, waiting] = likelihood.part(waiting).values(plan, points, SCORE)
+    rules = _Rules(np.zeros(count, int), np.zeros(count), np.zeros(count, bool))
+    values = np.empty((n_levels, len(points), count))
+    waiting = np.flatnonzero(np.broadcast_to(wanted, count))
+    for level in range(n_levels):
+        if not len(waiting):
+            break
+        trial = plan.take(waiting).at(level)
+        values[level][:, waiting] = likelihood.part(waiting).values(trial, points, column)
         # The smallest rule misses the tails, so it checks nothing.
         if level < 2:
             continue
-        is_settled = np.abs(scores[level] - scores[level - 1])[:, waiting].max(axis=0) <= tolerance
-        settled, waiting = waiting[is_settled], waiting[~is_settled]
-        shared.levels[settled], shared.is_found[settled] = level, True
+        agree = np.abs(values[level] - values[level - 1])[:, waiting].max(axis=0) <= tolerance
+        rules.is_found[waiting] = agree
+        is_done = agree | (level == n_levels - 1)
+        done, waiting = waiting[is_done], waiting[~is_done]
+        rules.levels[done] = level
         for coarser in reversed(range(level)):
-            gaps = scores[level][:, settled] - scores[coarser][:, settled]
+            gaps = values[level][:, done] - values[coarser][:, done]
             corrections, holds = _corrected(gaps, tolerance)
-            shared.levels[settled[holds]] = coarser
-            shared.corrections[settled[holds]] = corrections[holds]
-        if not len(waiting):
-            break
-    return shared
+            rules.levels[done[holds]], rules.corrections[done[holds]] = coarser, corrections[holds]
+    return rules
 
 
 def _corrected(gaps: np.ndarray, tolerance: float) -> tuple[np.ndarray, np.ndarray]:
@@ -116,15 +156,11 @@ def plan_heavy_stretches(
     points: np.ndarray,
     tolerance: float,
 ) -> tuple[Likelihood, Plan, np.ndarray]:
-    """``plan_stretches`` under heavy tails. Its corrections are to whichever of the two is read.
-
-    Surviving a stretch multiplies the effects' density by at most 1 / P(surviving). So where that
-    is likely, nodes that suit the history suit the ratio. An event has no such bound.
-    """
-    units = likelihood.units
-    history = adapted_plan(likelihood._replace(units=units.divisors()), orders, centre, 0)
-    rough = likelihood.values(history.at(1), points, SCORE).min(axis=0)
-    shares = (rough > _LEAST_SHARED_SCORE) & ~units.possible.any(axis=1)
+    """``plan_stretches`` under heavy tails. Its corrections are to whichever of the two is read."""
+    history = adapted_plan(
+        likelihood._replace(units=likelihood.units.divisors()), orders, centre, 0
+    )
+    shares = _is_likely_survival(likelihood, likelihood.values(history.at(1), points, SCORE))
     easy, hard = np.flatnonzero(shares), np.flatnonzero(~shares)
     plans, parts = [], []
     if len(easy):

@@ -66,7 +66,7 @@ def plan_likelihood(setup: Setup, effects: Method, has_terms: bool) -> Planned:
     typical = np.zeros((len(cohort), len(design.slugs))) if has_terms else NONE
     likelihood = Likelihood(design, cohort, likelihood_units(design, cohort), typical)
     plan = make_plan(
-        likelihood, pilot.parameters, pilot.points, effects, 1, pilot.root, pilot.far_points
+        likelihood, pilot.centre, pilot.points, effects, 1, pilot.root, pilot.far_points
     )
     return Planned(likelihood, plan, effects == "auto")
 

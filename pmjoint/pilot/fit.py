@@ -11,6 +11,7 @@ import numpy as np
 from scipy import linalg
 
 from pmjoint.components.priors import Prior
+from pmjoint.curves.survivors import selecting_causes
 from pmjoint.design.model import Design
 from pmjoint.errors import FitError
 from pmjoint.integration.modes import heavy_markers
@@ -38,6 +39,9 @@ class Pilot(NamedTuple):
     free: dict[str, np.ndarray]
     information: dict[str, np.ndarray]
     pull: dict[str, np.ndarray]
+    centre: np.ndarray
+    """The mode under finer rules, to place nodes at. A loose association can run far out under
+    those, so the priors keep to ``parameters``."""
     points: np.ndarray
     far_points: np.ndarray
     """Parameters scattered further than chains should go."""
@@ -157,7 +161,9 @@ def _allow_for_skew(
 ) -> np.ndarray:
     """Go on under finer rules. With binary visits, the coarsest can miss the mode by several SDs."""
     likelihood, design = space.likelihood, space.likelihood.design
-    if all(marker.is_gaussian for marker in design.markers) or heavy_markers(design):
+    is_normal = all(marker.is_gaussian for marker in design.markers)
+    # Heavy tails and the chances of reaching entry have had finer rules already.
+    if is_normal or heavy_markers(design) or selecting_causes(design, likelihood.cohort):
         return point
     level = {1: LATTICE + 2, 2: LATTICE + 2, 3: LATTICE}.get(design.n_effects, _QUASI_RANDOM_LEVEL)
     levels = np.full(len(likelihood.cohort), level)
@@ -227,8 +233,8 @@ def pilot_fit(
         if np.abs(np.linalg.solve(root, point - previous)).max() < 3 and is_settled(guess, root):
             break
 
-    point = _allow_for_skew(space, bare, point, root)
     point, root = _allow_for_entry(space, point, root)
+    middle = _allow_for_skew(space, bare, point, root)
 
     inverse = np.linalg.inv(root)
     information = np.maximum((inverse**2).sum(axis=0) - space.sd**-2, 0)
@@ -240,9 +246,9 @@ def pilot_fit(
     def by_block(values: np.ndarray) -> dict[str, np.ndarray]:
         return dict(zip([block.name for block in blocks], np.split(values, ends), strict=False))
 
-    centre = space.parameters(point)
+    centre = space.parameters(middle)
     spread = (
-        np.array([space.parameters(point + 1e-3 * column) - centre for column in root.T]).T / 1e-3
+        np.array([space.parameters(middle + 1e-3 * column) - centre for column in root.T]).T / 1e-3
     )
     # Quadrature is hardest where associations are strongest, so one point has them all 2 SDs out.
     at = np.concatenate([likelihood.design.at(h, "association") for h in likelihood.design.hazards])
@@ -250,14 +256,15 @@ def pilot_fit(
         spread[at], 2 * np.sign(centre[at]) * np.linalg.norm(spread[at], axis=1)
     )[0]
     outward *= min(1, 5 / max(np.linalg.norm(outward), 1))
-    points = np.array([space.parameters(point + root @ z) for z in [noise, -noise, outward]])
+    points = np.array([space.parameters(middle + root @ z) for z in [noise, -noise, outward]])
     steps = _FAR * np.random.default_rng(1).standard_normal((_N_FAR, len(point)))
-    far_points = np.array([space.parameters(point + root @ z) for z in steps])
+    far_points = np.array([space.parameters(middle + root @ z) for z in steps])
     return Pilot(
-        centre,
+        space.parameters(point),
         by_block(point),
         by_block(information),
         by_block(pull),
+        centre,
         points,
         far_points,
         spread,

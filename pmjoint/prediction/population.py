@@ -20,7 +20,7 @@ from pmjoint.posterior.arrays import as_times, empty_draws
 from pmjoint.posterior.fit import Fit
 from pmjoint.prediction.requests import check_reach
 from pmjoint.prediction.terms import GivenTerms, TermValues, profile_terms
-from pmjoint.quadrature.effects import effect_rule, n_rules
+from pmjoint.quadrature.effects import population_rule
 from pmjoint.quadrature.rules import time_grid
 
 _NODES_AT_ONCE = 64
@@ -82,7 +82,7 @@ def population_incidence(
     }
     result = empty_draws(coords, "Ask for fewer draws, profiles or times.")
     parameters = fit.draws(positions)
-    rule = effect_rule(design.n_effects, n_rules(design.n_effects) - 1)
+    rule = population_rule(design.n_effects)
     rule = rule[rule[:, -1] > np.log(1e-7)]
     weights = np.exp(rule[:, -1]) / np.exp(rule[:, -1]).sum()
     factors = cholesky_factor(design, parameters)

@@ -23,6 +23,8 @@ _IN_ONE_EFFECT = (
 )  # fmt: skip
 # For nodes that the hazards do not move: the integrand is then steep, and never far out.
 _DENSE = ((1.2, 5.2), (1.0, 5.5), (0.82, 5.7), (0.67, 5.9), (0.54, 6.2), (0.42, 6.6), (0.3, 7.0))
+# Shifts by these shares of a cell cancel a lattice's largest errors. Neighbouring turns are far apart.
+_INTERLEAVING, _PLACES = (1, 3, 7, 4, 2), (0, 4, 2, 6, 1, 5, 3, 7)
 _HERMITE_ORDERS = (3, 5, 7, 9, 13, 17, 23, 31, 43)
 
 
@@ -46,7 +48,17 @@ def effect_rule(q: int, level: int) -> np.ndarray:
         return mirrored_rule(q, _quasi_random_sizes(q)[max(level, 0)], level)
     if q > 1 and level > 0:
         return _lattice(*_CENTRED[level - 1], np.zeros(q), 0)
-    size = _HERMITE_ORDERS[level] if level >= 0 and q else 2
+    return _hermite_rule(q, _HERMITE_ORDERS[level] if level >= 0 and q else 2)
+
+
+def population_rule(q: int) -> np.ndarray:
+    """The finest, for averages over subjects who have no visits."""
+    if q > MOST_GRIDDED:
+        return effect_rule(q, n_rules(q) - 1)
+    return _hermite_rule(q, _HERMITE_ORDERS[-1] if q < 3 else 13)
+
+
+def _hermite_rule(q: int, size: int) -> np.ndarray:
     nodes, weights = special.roots_hermitenorm(size)
     index = np.indices((size,) * q).reshape(q, size**q).T
     return np.column_stack([nodes[index], np.log(weights / weights.sum())[index].sum(axis=1)])
@@ -95,9 +107,11 @@ def dense_rule(q: int, level: int, turn: int) -> np.ndarray:
 
 
 def _turned(q: int, spacing: float, radius: float, turn: int) -> np.ndarray:
-    # Each two turns mirror each other, and the pairs' shifts spread evenly over a cell.
-    shift = (0.25 + turn // 2 * np.sqrt([2, 3, 5, 7, 11])[:q]) % 1 * (-1) ** turn
-    return _lattice(spacing, radius, shift, turn // 2)
+    """The turns come in cycles, whose lattices interleave to make a finer one."""
+    cycle, place = divmod(turn, len(_PLACES))
+    start = 0.25 + cycle * np.sqrt([2, 3, 5, 7, 11])
+    shift = (start + _PLACES[place] * np.array(_INTERLEAVING) / len(_PLACES)) % 1
+    return _lattice(spacing, radius, shift[:q], cycle)
 
 
 def _lattice(spacing: float, radius: float, shift: np.ndarray, seed: int) -> np.ndarray:

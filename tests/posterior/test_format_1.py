@@ -119,9 +119,16 @@ CALLS = {
 EFFECTS = {"add_log_likelihood", "subject_effects"}
 FORECASTS = {"predict_incidence", "predict_level", "predict_count"}
 MOVED = {
-    "designs": {*EFFECTS, *FORECASTS, *OWN_PATIENTS, "power_scaling"},
+    "designs": {*EFFECTS, *FORECASTS, *OWN_PATIENTS, "power_scaling", "joint_score"},
     "no_patients": FORECASTS,
     "added_term": EFFECTS,
+}
+# These columns are integrals that are computed anew, on other nodes than 0.1.0's. Each version
+# documents them to 0.002. The scores that a file holds do not change at all.
+INTEGRALS = {
+    "add_log_likelihood": {"sequential", "joint"},
+    "joint_score": {"value"},
+    "power_scaling": {"likelihood"},
 }
 
 
@@ -172,7 +179,8 @@ def test_an_old_fit_gives_the_old_numbers_even_when_saved_again(opened, name, ca
 def test_results_that_moved_are_within_that_of_the_old_and_survive_saving_again(opened, name, call):
     first, second = (as_columns(CALLS[name][call](fit)) for fit in opened[name])
     for column, values in recorded(name, call).items():
-        assert first[column] == [closely(value, 1e-5, 1e-5) for value in values], column
+        error = 2e-3 if column in INTEGRALS.get(call, ()) else 1e-5
+        assert first[column] == [closely(value, 1e-5, error) for value in values], column
     assert first == second
 
 

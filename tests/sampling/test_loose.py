@@ -47,7 +47,7 @@ def test_dense_lattices_hold_over_a_loose_posterior(loose_fit):
     likelihood, plan, _ = planned_of(model)
     chosen = loose.loose_plan(likelihood, plan.orders, fit.centre, fit.spread(30), 0.025)
     draws = fit.spread(11)
-    # Gauss-Hermite rules of 43 × 43 nodes, placed anew for each draw.
+    # Lattices of 1,500 nodes, placed anew for each draw.
     exact = [likelihood.totals(likelihood.sited(plan.orders, d, 8), d[None])[0] for d in draws]
     assert np.std(likelihood.totals(chosen, draws) - exact) < 0.05
 
