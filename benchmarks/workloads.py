@@ -95,6 +95,10 @@ WORKLOADS = {
     "pbc-one": lambda seed: pbc(competing=False),
     "pbc-two": lambda seed: pbc(competing=True),
     "value-5000": lambda seed: current_value(5_000, seed),
+    "select-60000": lambda seed: (
+        pj.datasets.select_spec(),
+        pj.datasets.select_like(60_000, masking=0, random_seed=seed).data,
+    ),
     "select-tenfold": lambda seed: (
         pj.datasets.select_spec(),
         pj.datasets.select_like(228_000, masking=0, random_seed=seed).data,

@@ -83,7 +83,7 @@ class _Planner(NamedTuple):
         if method == "sampled" or likelihood.design.n_effects > MOST_GRIDDED or self.root is None:
             return sampled
         most_cycles = self._sampled_cycles(sampled, self.root) / _INTEGRATED_STEPS
-        cheapest = likelihood.plan(sited.orders, FAINT) if sited.mixtures is None else sited
+        cheapest = likelihood.plan(sited.orders, FAINT) if sited.mixtures is None else sited.at(2)
         if gradient_cycles(likelihood.program(cheapest), 0) > most_cycles:
             return sampled
         integrated, is_accurate = self._integrating_all(start, subjects)
@@ -92,10 +92,8 @@ class _Planner(NamedTuple):
 
     @property
     def _is_large(self) -> bool:
-        """Whether a tilt is the first choice. In a small model it saves little, and is less safe."""
-        return (
-            len(self.likelihood.cohort) > _TILTED_SUBJECTS or self.likelihood.design.n_effects > 2
-        )
+        """Whether a tilt is the first choice. In a small cohort it saves little, and is less safe."""
+        return len(self.likelihood.cohort) > _TILTED_SUBJECTS
 
     def _integrating_all(self, plan: Plan, subjects: np.ndarray) -> tuple[Plan, bool]:
         plan, is_accurate = self._integrating(plan, subjects)

@@ -16,7 +16,7 @@ from pmjoint.parallel import each
 from pmjoint.quadrature.effects import MOST_DENSE, MOST_GRIDDED
 
 # The SD over the posterior of the error that is left, and of one that reweighting can take out.
-_MOST_BIAS, _MOST_REWEIGHTED_BIAS = 0.015, 0.2
+_MOST_BIAS, _MOST_REWEIGHTED_BIAS = 0.025, 0.2
 _REWEIGHTING_COST = 0.25  # of a run under the fine rule
 _MOST_CURVED_BIAS = 0.5  # a quadratic will not take out more
 # The posterior's own curvature is −1. Where that flattens, a large positive one raises a false mode.

@@ -35,7 +35,7 @@ _MANY_EVENTS = 1_000
 # or each gradient slow.
 _RETRY_CYCLES, _RETRY_CYCLES_A_SUBJECT, _RETRY_GRADIENTS = 4e11, 2e8, 50_000
 _CLOSE, _PATIENCE = 0.25, 3  # a run that mixes this well earns so many times that allowance
-_NEARLY = 0.8  # a run that mixes this well needs only half as many draws again
+_NEARLY, _AMPLE_ESS = 0.8, 1.5 * MIN_ESS
 _RECORDED = ("effects", "divergences", "max_r_hat", "min_ess_bulk", "min_ess_tail", "problems")
 
 # The whitened posterior is nearly standard normal. nutpie can integrate that part exactly, which
@@ -103,7 +103,7 @@ class _Attempts:
     def run(self, extend: bool = False) -> None:
         share = 0.0
         if extend:
-            share = 0.5 if _mixing(self.fits[-1]["posterior"].attrs) >= _NEARLY else 1.0
+            share = 0.5 if _misses_by_chance(self.fits[-1]["posterior"].attrs) else 1.0
         fit = self.runner.run(_SETTINGS[self.settings], share, self._cycles_left(extend))
         self.runs += 1
         if extend and not fit["posterior"].attrs["partial"]:
@@ -289,6 +289,12 @@ def _mixing(attrs: Mapping[Any, Any]) -> float:
     ess = np.min([attrs["min_ess_bulk"], attrs["min_ess_tail"]]) / MIN_ESS
     agreement = (MAX_RHAT - 1) / (attrs["max_r_hat"] - 1) if attrs["max_r_hat"] > MAX_RHAT else 1
     return float(np.nan_to_num(np.min([ess, agreement])))
+
+
+def _misses_by_chance(attrs: Mapping[Any, Any]) -> bool:
+    """As the worst of many R-hats often does. Half as many draws again then mend it."""
+    has_ample = min(attrs["min_ess_bulk"], attrs["min_ess_tail"]) >= _AMPLE_ESS
+    return has_ample and _mixing(attrs) >= _NEARLY
 
 
 def _soundness(fit: xr.DataTree) -> tuple[bool, bool, bool, float, int]:

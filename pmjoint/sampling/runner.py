@@ -66,6 +66,7 @@ class Runner:
         self.space = Space(target, density, initvals, free_rates(target.design))
         self._size_effects()
         self.last: Run | None = None
+        self._biases: list[float] = []  # of the last run, and of those that it extends
         self.cycles = self._seconds = self._mass_left_out = 0.0
 
     @property
@@ -100,6 +101,8 @@ class Runner:
         )  # fmt: skip
         if self.last is None:
             self._whiten()
+        if not earlier:
+            self._biases.clear()
         run = run_nuts(
             space, most_gradients=most_cycles / self.gradient_cycles, chains=request.chains,
             progress_bar=request.progressbar,
@@ -147,6 +150,10 @@ class Runner:
         bias = quadrature_bias(likelihood, plan, program, draws)
         if not self.has_kernel:
             bias += entry_bias(self.target.public, fit, draws)
+        if not is_reweighted:
+            # A few draws may miss a rare large error, so no earlier estimate is forgotten.
+            self._biases.append(bias)
+            bias = float(np.sqrt(np.mean(np.square(self._biases))))
         idata["posterior"].attrs.update(
             effects=self.method,
             route=self.target.route,
