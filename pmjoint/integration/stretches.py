@@ -17,7 +17,7 @@ from pmjoint.kernel.units import join
 from pmjoint.quadrature.effects import MOST_GRIDDED, n_rules
 
 _LEAST_SHARED_SCORE = -1.0
-_SHARED_LEVELS = 5
+_REFERENCE_SHARE = 0.2  # of the tolerance: neighbouring lattices understate a slow tail
 _MOST_BLIND_CORRECTION = (
     20  # tolerances: a rule that errs by less vouches for the one that checks it
 )
@@ -56,7 +56,7 @@ def plan_stretches(
     if len(hard):
         apart = likelihood._replace(units=halves).part(np.arange(halves.count))
         own = apart.sited(orders, centre, 0)
-        rules = _refined(apart, own, points, tolerance, DENSITY, n_rules(design.n_effects))
+        rules = _refined(apart, own, points, tolerance, DENSITY)
         plan = join_plans([plan, own._replace(levels=rules.levels, corrections=rules.corrections)])
     both = likelihood._replace(units=join(units.take(easy), halves))
     return both, plan, np.arange(both.units.count) < len(easy)
@@ -92,7 +92,7 @@ def _sited(
     if likelihood.design.n_effects > MOST_GRIDDED:
         may_share = _can_share(likelihood, likelihood.values(history, points, SCORE))
     return history.sites, _refined(
-        likelihood, history, points, tolerance, SCORE, _SHARED_LEVELS, may_share
+        likelihood, history, points, tolerance, SCORE, may_share
     )
 
 
@@ -116,11 +116,11 @@ def _refined(
     points: np.ndarray,
     tolerance: float,
     column: int,
-    n_levels: int,
     wanted: np.ndarray | bool = True,
 ) -> _Rules:
     """Refine each wanted unit until two rules agree, then take the coarsest that follows the last."""
-    count = likelihood.units.count
+    count, q = likelihood.units.count, likelihood.design.n_effects
+    n_levels, aim = n_rules(q), tolerance * (_REFERENCE_SHARE if q <= MOST_GRIDDED else 1)
     rules = _Rules(np.zeros(count, int), np.zeros(count), np.zeros(count, bool))
     values = np.empty((n_levels, len(points), count))
     waiting = np.flatnonzero(np.broadcast_to(wanted, count))
@@ -132,9 +132,9 @@ def _refined(
         # The smallest rule misses the tails, so it checks nothing.
         if level < 2:
             continue
-        agree = np.abs(values[level] - values[level - 1])[:, waiting].max(axis=0) <= tolerance
-        rules.is_found[waiting] = agree
-        is_done = agree | (level == n_levels - 1)
+        changes = np.abs(values[level][:, waiting] - values[level - 1][:, waiting]).max(axis=0)
+        rules.is_found[waiting] = changes <= tolerance
+        is_done = (changes <= aim) | (level == n_levels - 1)
         done, waiting = waiting[is_done], waiting[~is_done]
         rules.levels[done] = level
         for coarser in reversed(range(level)):
