@@ -80,7 +80,31 @@ def mixed_markers(n: int, seed: int) -> tuple[pj.JointSpec, pj.JointData]:
     ).data
 
 
+def six_markers(n: int, seed: int) -> tuple[pj.JointSpec, pj.JointData]:
+    """Six correlated normal markers with random lines, whose current values are in one hazard."""
+    rng, names = np.random.default_rng(seed), [f"y{j}" for j in range(1, 7)]
+    subjects = pd.DataFrame({"drug": rng.binomial(1, 0.5, n), "age": rng.normal(50, 10, n)})
+    markers, links = [pj.Marker(name, pj.Linear()) for name in names], list(map(pj.Value, names))
+    truth, spec = (
+        pj.JointSpec(markers, [pj.Hazard("event", baseline, "drug + age", links)])
+        for baseline in (pj.Gompertz(), pj.SplineHazard())
+    )
+    parameters = {f"{name}_coef": [0.0, 0.05] for name in names}
+    parameters |= {f"{name}_sigma": 0.4 for name in names}
+    parameters |= {
+        "effect_sd": [1.0, 0.1] * 6, "effect_corr": 0.2, "event_coef": [-0.3, 0.03],
+        "event_association": [0.5, -0.3, 0.2, 0.0, 0.1, 0.3], "event_baseline": [0.003, 0.05],
+    }  # fmt: skip
+    visits = np.arange(8) + rng.uniform(-0.2, 0.2, (n, 8)) * (np.arange(8) > 0)
+    censoring = rng.uniform(2, 10, n)
+    return spec, pj.simulate(
+        truth, subjects, parameters, visits=visits, censoring=censoring, random_seed=rng
+    ).data
+
+
 WORKLOADS = {
+    "six-4000": lambda seed: six_markers(4_000, seed),
+    "six-80000": lambda seed: six_markers(80_000, seed),
     "pbc-markers": lambda seed: pbc_two_markers(),
     "mixed-5000": lambda seed: mixed_markers(5_000, seed),
     "paper": lambda seed: (pj.datasets.sheikh_spec(), pj.datasets.sheikh(random_seed=seed).data),

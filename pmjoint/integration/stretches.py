@@ -91,9 +91,7 @@ def _sited(
     may_share = np.ones(likelihood.units.count, bool)
     if likelihood.design.n_effects > MOST_GRIDDED:
         may_share = _can_share(likelihood, likelihood.values(history, points, SCORE))
-    return history.sites, _refined(
-        likelihood, history, points, tolerance, SCORE, may_share
-    )
+    return history.sites, _refined(likelihood, history, points, tolerance, SCORE, may_share)
 
 
 def _can_share(likelihood: Likelihood, scores: np.ndarray) -> np.ndarray:

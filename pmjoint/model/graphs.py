@@ -11,9 +11,10 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.logprob.abstract import MeasurableOp
 from pytensor.compile.ops import TypeCastingOp
-from pytensor.graph import Apply, rewrite_graph, vectorize_graph
+from pytensor.graph import Apply, FunctionGraph, rewrite_graph, vectorize_graph
 from pytensor.graph.rewriting.basic import dfs_rewriter
 from pytensor.graph.traversal import ancestors
+from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.rewriting.subtensor import local_blockwise_inc_subtensor
 
 type Tensor = pt.TensorVariable
@@ -68,6 +69,15 @@ def reads_of(outputs: Iterable[Tensor]) -> dict[str, Tensor]:
     """What stands behind each ``Read`` in those graphs."""
     nodes = (variable.owner for variable in ancestors(outputs) if variable.owner)
     return {node.op.variable: node.inputs[0] for node in nodes if isinstance(node.op, Read)}
+
+
+def unchecked(output: Tensor) -> Tensor:
+    """The same graph without its assertions."""
+    graph = FunctionGraph(outputs=[output], clone=True, copy_inputs=False)
+    for node in graph.toposort():
+        if isinstance(node.op, CheckAndRaise) and node in graph.apply_nodes:
+            graph.replace(node.outputs[0], node.inputs[0])
+    return graph.outputs[0]
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from pmjoint.components.priors import REAL, Prior
 from pmjoint.design.arrays import Array, namespace
-from pmjoint.model.graphs import PYTHON, Tensor
+from pmjoint.model.graphs import PYTHON, Tensor, unchecked
 from pmjoint.model.quantities import (
     JITTER,
     NO_LIMIT,
@@ -145,6 +145,10 @@ class Pool:
         with pm.Model(model=None) as model:
             values = self._emit()
         (self.values,), self.logp = model.replace_rvs_by_values([values]), model.logp()
+        # A Prior checks these parameters itself, and PyMC's checks take over a second to compile.
+        drawn = [item.prior for item in self._items if isinstance(item, _Drawn)]
+        if all(set(prior.parameters) <= {"alpha", "beta"} for prior in drawn):
+            self.logp = unchecked(self.logp)
 
     def _emit(self) -> Tensor:
         groups: dict[tuple, list[int]] = {}

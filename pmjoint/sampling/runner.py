@@ -66,7 +66,10 @@ class Runner:
         self.space = Space(target, density, initvals, free_rates(target.design))
         self._size_effects()
         self.last: Run | None = None
-        self._biases: list[float] = []  # of the last run, and of those that it extends
+        # Of the last run and those that it extends: each estimate of the quadrature's bias, and any
+        # accurate plan with the draws' log weights under it.
+        self._biases: list[float] = []
+        self._weighed: tuple[Plan, np.ndarray] | None = None
         self.cycles = self._seconds = self._mass_left_out = 0.0
 
     @property
@@ -102,7 +105,7 @@ class Runner:
         if self.last is None:
             self._whiten()
         if not earlier:
-            self._biases.clear()
+            self._biases, self._weighed = [], None
         run = run_nuts(
             space, most_gradients=most_cycles / self.gradient_cycles, chains=request.chains,
             progress_bar=request.progressbar,
@@ -134,10 +137,15 @@ class Runner:
         """The last run, whose fit is ``idata``, as it would have been under accurate rules."""
         assert self.last is not None
         likelihood, used, _ = self.planned
-        accurate = self.plan_for(idata, "integrated", _REWEIGHTING_STRICTNESS)
-        weights = reweighting.log_weights(likelihood, used, accurate, Fit(idata).parameters)
-        self.cycles += weights.size * work(likelihood.program(accurate)) / 2
-        run = reweighting.resampled(self.last, weights, self.rng)
+        points = Fit(idata).parameters
+        if self._weighed is None:
+            accurate = self.plan_for(idata, "integrated", _REWEIGHTING_STRICTNESS)
+            self._weighed = accurate, np.empty((len(points), 0))
+        accurate, known = self._weighed
+        added = reweighting.log_weights(likelihood, used, accurate, points[:, known.shape[1] :])
+        self._weighed = accurate, np.hstack([known, added])
+        self.cycles += added.size * work(likelihood.program(accurate)) / 2
+        run = reweighting.resampled(self.last, self._weighed[1], self.rng)
         return None if run is None else self._checked(run, accurate)
 
     def _checked(self, run: Run, plan: Plan) -> xr.DataTree:

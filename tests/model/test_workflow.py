@@ -108,9 +108,15 @@ def test_arviz_reads_the_whole_fit_with_no_blank_rows_or_warnings(fits, scratch)
         table = az.summary(fit, round_to="none")
         az.plot_trace_dist(fit)
         az.plot_forest(fit)
+        az.plot_pair(fit, var_names=["event_association", "event_coef", "effect_sd"])
     plt.close("all")
     assert table.notna().all(axis=None) and not table.index.str.contains("raw|pooled").any()
     assert table.at["event_association[value(log_bili)]", "mean"] == pytest.approx(1.32, abs=0.03)
+
+
+def test_arvizs_sensitivity_table_is_refused_for_want_of_a_prior_group(fits):
+    with pytest.raises(TypeError, match="log prior not found"):
+        az.psense_summary(fits("value"))
 
 
 def test_data_cannot_be_swapped(model):
