@@ -21,7 +21,7 @@ MAX_BIAS = 0.05
 """The most that quadrature may move a posterior mean, in posterior SDs."""
 _TIME_BIAS, _MIXTURE_BIAS = MAX_BIAS / 10, MAX_BIAS / 2
 # Gradients for an effective draw, and the cycles that each costs outside the kernel, as measured.
-_INTEGRATED_STEPS, _SAMPLED_STEPS, _OVERHEAD = 7.0, 20.0, 1.6e5
+_INTEGRATED_STEPS, _SAMPLED_STEPS, _OVERHEAD = 7.0, 13.0, 1.6e5
 _BIAS_POINTS = 6
 _MANY_SUBJECTS, _TILTED_SUBJECTS = 3_000, 1_000
 _TIMED_SUBJECTS = 2_000  # on whom coarser time grids are tried
@@ -42,10 +42,11 @@ def make_plan(
 
     "auto" integrates any subject with far-apart modes, between which NUTS would not move. Given
     ``root``, a square root of the posterior covariance, it integrates everyone if that is faster.
-    ``far_points`` lie outside the posterior.
+    ``far_points`` lie outside the posterior. They come from the pilot, whose ``points`` are so few
+    that more are made from ``root``.
     """
     n, accurate = len(likelihood.cohort), likelihood.orders(points)
-    spread = points if root is None else np.r_[points, _around(centre, root)]
+    spread = points if root is None or far_points is None else np.r_[points, _around(centre, root)]
     # In a large cohort even the far points are so close that they tell nothing new.
     far = points[:0] if far_points is None or n > _MANY_SUBJECTS else far_points
     # Errors of this size in every subject, all of one sign, would move a mean by 0.02 SD or so.
@@ -153,7 +154,7 @@ class _Planner(NamedTuple):
         """For an effective draw."""
         likelihood = self.likelihood
         program = likelihood.program(plan)
-        steps = _SAMPLED_STEPS * _coupling(likelihood, program, self.centre, root) ** 1.5
+        steps = _SAMPLED_STEPS * _coupling(likelihood, program, self.centre, root)
         return steps * gradient_cycles(
             program, len(likelihood.cohort) * likelihood.design.n_effects
         )

@@ -72,10 +72,12 @@ def tilted_plan(
     for level in _cheap_levels(likelihood, fine):
         if (own_work := work(typical.program(level))) >= least_work:
             break
-        tilt = Tilt(
-            fine, centre, slope(fine) - slope(level), np.empty((0, len(centre))), np.empty(0)
-        )
-        errors = totals.at(fine) - totals.at(level) - moves @ tilt.slope
+        errors = totals.at(fine) - totals.at(level)
+        tilt = Tilt(fine, centre, np.zeros(len(centre)), np.empty((0, len(centre))), np.empty(0))
+        # A needless slope could only do harm, where the posterior reaches further than was thought.
+        if not bias(errors) <= _MOST_BIAS / 2:
+            tilt = tilt._replace(slope=slope(fine) - slope(level))
+            errors -= moves @ tilt.slope
         if _MOST_BIAS < bias(errors) < _MOST_CURVED_BIAS:
             curved = _curved(tilt, hessian(fine) - hessian(level), root)
             left = errors - (moves @ curved.directions.T) ** 2 @ curved.curvatures / 2

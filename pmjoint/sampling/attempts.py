@@ -169,7 +169,7 @@ class _Attempts:
             return True
         # Finer rules for many effects cost more than sampling them does.
         has_many = runner.planned.likelihood.design.n_effects > MOST_GRIDDED
-        if faults.is_coarse and has_many and self._switch(fit):
+        if faults.is_coarse and has_many and self._switch(fit, "steady"):
             return True
         if faults.is_coarse and runner.has_kernel and self.replans < _MOST_REPLANS:
             # Coarse nodes make chains diverge too, so only the first run's steps are blamed as well.
@@ -214,8 +214,11 @@ class _Attempts:
         self.settings = remedies[self.settings]
         return True
 
-    def _switch(self, fit: xr.DataTree) -> bool:
-        """Treat the effects in the other way, unless that costs more than longer chains would."""
+    def _switch(self, fit: xr.DataTree, if_sampled: str = "plain") -> bool:
+        """Treat the effects in the other way, unless that costs more than longer chains would.
+
+        Sampled effects are most often the last resort, and then get the safest settings.
+        """
         runner = self.runner
         n_effects = runner.planned.likelihood.design.n_effects
         has_other = n_effects > 0 and (n_effects <= MOST_GRIDDED or runner.method == "integrated")
@@ -227,7 +230,7 @@ class _Attempts:
             return False
         runner.adopt(plan)
         if _first_settings(runner) != "plain":
-            self.settings = "steady" if runner.method == "integrated" else "plain"
+            self.settings = "steady" if runner.method == "integrated" else if_sampled
         return True
 
     def best(self) -> xr.DataTree:

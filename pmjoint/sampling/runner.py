@@ -21,6 +21,7 @@ from pmjoint.kernel.cost import work
 from pmjoint.kernel.translate import Plan
 from pmjoint.pilot import optimise
 from pmjoint.posterior.fit import Fit
+from pmjoint.quadrature.effects import MOST_GRIDDED
 from pmjoint.sampling import modes, reweighting
 from pmjoint.sampling.assembly import assemble
 from pmjoint.sampling.bend import free_rates
@@ -140,6 +141,8 @@ class Runner:
         points = Fit(idata).parameters
         if self._weighed is None:
             accurate = self.plan_for(idata, "integrated", _REWEIGHTING_STRICTNESS)
+            if accurate.tilt is None and likelihood.design.n_effects > MOST_GRIDDED:
+                return None  # sampling the effects costs less than such rules
             self._weighed = accurate, np.empty((len(points), 0))
         accurate, known = self._weighed
         added = reweighting.log_weights(likelihood, used, accurate, points[:, known.shape[1] :])
