@@ -5,6 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy import optimize
 
+from pmjoint.parallel import each
+
 Density = Callable[[np.ndarray], tuple[float, np.ndarray]]
 _MOST_TURNS = 8
 _FLOOR = 0.02
@@ -40,7 +42,7 @@ def covariance_root(density: Density, point: np.ndarray, root: np.ndarray) -> np
     No direction's SD grows by more than ``1 / _FLOOR``, whatever the curvature away from a mode.
     """
     step, centre = 1e-3, density(point)[1]
-    change = np.array([density(point + step * column)[1] - centre for column in root.T])
+    change = np.array(each(lambda column: density(point + step * column)[1] - centre, root.T))
     curvature = np.nan_to_num(-change @ root / step, nan=0, posinf=0, neginf=0)
     values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
     # The symmetric root keeps each new coordinate close to an old one.
