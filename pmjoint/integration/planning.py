@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from pmjoint.design.causes import confusable_pairs
 from pmjoint.integration.refining import FINEST_MIXTURE, MIXTURE_STEP, raised
 from pmjoint.integration.tails import adapted_plan, calibrated, has_far_modes
 from pmjoint.integration.tilting import tilted_plan
@@ -46,7 +47,9 @@ def make_plan(
     that more are made from ``root``.
     """
     n, accurate = len(likelihood.cohort), likelihood.orders(points)
-    spread = points if root is None or far_points is None else np.r_[points, _around(centre, root)]
+    is_pilots, spread = far_points is not None, points
+    if is_pilots and root is not None:
+        spread = np.r_[points, _around(centre, root)]
     # In a large cohort even the far points are so close that they tell nothing new.
     far = points[:0] if far_points is None or n > _MANY_SUBJECTS else far_points
     # Errors of this size in every subject, all of one sign, would move a mean by 0.02 SD or so.
@@ -55,7 +58,7 @@ def make_plan(
     if method != "sampled":
         orders = thrifty_orders(likelihood, accurate, centre, spread, _TIME_BIAS / strict**0.5)
     sited = adapted_plan(likelihood, orders, centre, 0)
-    plan = _Planner(likelihood, sited, centre, points, root, trial, strict).plan(method)
+    plan = _Planner(likelihood, sited, centre, points, root, trial, strict, is_pilots).plan(method)
     return plan._replace(coarsened_from=accurate)
 
 
@@ -67,6 +70,8 @@ class _Planner(NamedTuple):
     root: np.ndarray | None
     trial: Trial
     strict: float
+    is_pilots: bool
+    """Whether the points are the pilot's, and not draws."""
 
     def plan(self, method: Method) -> Plan:
         likelihood, sited = self.likelihood, self.sited
@@ -106,12 +111,13 @@ class _Planner(NamedTuple):
         return plan, is_accurate
 
     def _tilted(self) -> Plan | None:
-        if self.root is None or self.sited.mixtures is not None:
+        """A tilt knows nothing of the user's added terms, or of far modes in which causes swap."""
+        likelihood, has_mixtures = self.likelihood, self.sited.mixtures is not None
+        is_unsuited = has_mixtures or likelihood.offsets.size or confusable_pairs(likelihood.cohort)
+        if self.root is None or is_unsuited:
             return None
-        # Reweighting is for a first run, and cannot allow for terms that the user added.
-        may_reweight = self.strict == 1 and not self.likelihood.offsets.size
         return tilted_plan(
-            self.likelihood, self.sited, self.centre, self.root, self.trial, may_reweight
+            likelihood, self.sited, self.centre, self.root, self.trial, may_reweight=self.is_pilots
         )
 
     def _with_divisors(self) -> Plan:
@@ -125,7 +131,7 @@ class _Planner(NamedTuple):
             cheaper = [FAINT, BARE] if is_plain else []
             level, is_found = lattice_level(totals, self.trial, cheaper)
             # If no rule holds at the pilot's points, those are more likely at fault. Draws will tell.
-            is_doubtful = not is_found and self.root is not None
+            is_doubtful = not is_found and self.is_pilots
             levels[divisors] = min(level, WIDE_LATTICE) if is_doubtful else level
         return sited._replace(levels=levels)
 
@@ -204,7 +210,7 @@ def _around(centre: np.ndarray, root: np.ndarray) -> np.ndarray:
 def _levels(
     likelihood: Likelihood, plan: Plan, points: np.ndarray, trial: Trial, strict: float
 ) -> tuple[Plan, bool]:
-    """Each unit's own Gauss-Hermite rule, or lattices if those are safer or cheaper."""
+    """Each unit's own rule, or staggered lattices if those are safer or cheaper."""
     totals = Totals(likelihood, plan, trial.all_points)
     if likelihood.design.n_effects > MOST_GRIDDED:
         level, is_accurate = lattice_level(totals, trial)

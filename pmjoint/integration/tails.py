@@ -101,8 +101,7 @@ def _fitted(likelihood: Likelihood, orders: tuple[int, ...], parameters: np.ndar
     offsets = likelihood.unit_offsets(likelihood.offsets)
     for level in _EM_LEVELS:
         plan = plan.at(level)._replace(mixtures=mixtures)
-        n_nodes = mixtures.node_counts(plan.levels).max()
-        shares = node_shares(likelihood.program(plan), parameters, offsets, n_nodes)
+        shares = node_shares(likelihood.program(plan), parameters, offsets)
         weights, means, covariances = mixtures.moments(plan.levels, shares)
         means[:, -1], covariances[:, -1] = mixtures.means[:, -1], mixtures.covariances[:, -1]
         weights = np.maximum(weights, _LEAST_WEIGHT) * (stays | (weights > _NEGLIGIBLE))

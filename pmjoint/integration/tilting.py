@@ -83,13 +83,14 @@ def tilted_plan(
             left = errors - (moves @ curved.directions.T) ** 2 @ curved.curvatures / 2
             if bias(left) < bias(errors) and curved.curvatures.max(initial=0) < _MOST_CURVATURE:
                 tilt, errors = curved, left
-        if bias(errors) <= _MOST_BIAS:
+        tilt = tilt._replace(bias=bias(errors))
+        if tilt.bias <= _MOST_BIAS:
             return sited.at(level)._replace(tilt=tilt)
         fine_work = work(typical.program(fine))
         own_work += _REWEIGHTING_COST * fine_work
         is_cheaper = own_work < min(least_work, fine_work)
         # The smallest rules' errors grow fast in the tails, where reweighting would fail.
-        is_mendable = may_reweight and level > LATTICE and bias(errors) <= _MOST_REWEIGHTED_BIAS
+        is_mendable = may_reweight and level > LATTICE and tilt.bias <= _MOST_REWEIGHTED_BIAS
         if is_cheaper and is_mendable:
             best, least_work = sited.at(level)._replace(tilt=tilt), own_work
     return best

@@ -6,13 +6,13 @@ staggered lattices they cancel instead.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from pmjoint.kernel.likelihood import Likelihood
-from pmjoint.kernel.program import Program
-from pmjoint.kernel.translate import LATTICE, Plan, ladder
+from pmjoint.kernel.translate import DENSE, LATTICE, Plan, ladder
 
 WIDE_LATTICE = LATTICE + 3
 """From this level on, lattices reach far into the tails, and are dear."""
@@ -38,14 +38,10 @@ class Totals:
 
     def __init__(self, likelihood: Likelihood, plan: Plan, points: np.ndarray) -> None:
         self.likelihood, self.points = likelihood, points
-        self._plan = plan._replace(mixtures=None)
+        plain = plan._replace(mixtures=None)
         self._found: dict[int, np.ndarray] = {}
-        self._programs: dict[int, Program] = {}
-
-    def program(self, level: int) -> Program:
-        if level not in self._programs:
-            self._programs[level] = self.likelihood.program(self._plan.at(level))
-        return self._programs[level]
+        # A large cohort's programs would fill the memory if all were kept.
+        self.program = lru_cache(2)(lambda level: likelihood.program(plain.at(level)))
 
     def at(self, level: int) -> np.ndarray:
         if level not in self._found:
@@ -66,7 +62,7 @@ def lattice_level(
         near, far = np.split(totals.at(level) - totals.at(max(level + 1, first)), [n_near])
         is_close = abs(near.mean()) <= trial.tolerance * likelihood.units.count
         # A wide lattice is needed only for a skewed integrand, whose far points are mostly absurd.
-        is_wide = level >= WIDE_LATTICE
+        is_wide = WIDE_LATTICE <= level < DENSE
         if near.std() <= trial.most_bias and (is_wide or (is_close and are_small(far))):
             return level, True
     return lattices[-1], False

@@ -10,7 +10,7 @@ import numpy as np
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.model import Design
 from pmjoint.kernel import evaluation
-from pmjoint.kernel.program import Part, Program
+from pmjoint.kernel.program import Part, Program, read
 from pmjoint.kernel.sites import find_sites
 from pmjoint.kernel.translate import (
     BARE,
@@ -78,21 +78,16 @@ def pointwise(
     return Pointwise(out[:, DENSITY], out[:, SCORE], drawn)
 
 
-def node_shares(
-    program: Program, parameters: np.ndarray, offsets: np.ndarray, n_nodes: int
-) -> np.ndarray:
+def node_shares(program: Program, parameters: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """(unit, node): each node's share of its unit's integral."""
-    shares = np.empty((program[-1].units.stop, n_nodes))
-
-    def fill(part: Part) -> None:
-        at, buffers = part
+    found = []
+    for at, buffers in program:
+        shares = np.empty((at.stop - at.start, read(buffers).header.max_nodes))
         inputs = _c(parameters), NONE, _c(offsets[at])
-        evaluation.evaluate(
-            evaluation.SHARES, *inputs, *buffers, np.empty(0), NONE, shares[at], NONE
-        )
-
-    _each_part(fill, program)
-    return shares
+        evaluation.evaluate(evaluation.SHARES, *inputs, *buffers, np.empty(0), NONE, shares, NONE)
+        found.append(shares)
+    most = max(shares.shape[1] for shares in found)
+    return np.vstack([np.pad(shares, [(0, 0), (0, most - shares.shape[1])]) for shares in found])
 
 
 def gradient(
@@ -158,13 +153,17 @@ class Likelihood(NamedTuple):
         return np.flatnonzero(self.units.subject % -(-len(self.cohort) // most) == 0)
 
     def program(self, plan: Plan) -> Program:
-        def write(at: slice) -> Part:
-            is_whole = at.stop - at.start == self.units.count
-            some = self if is_whole else self.part(np.arange(at.start, at.stop))
-            own = plan.take(at)._replace(tilt=None if at.start else plan.tilt)
-            return Part(at, translate(*some[:3], own, bool(self.offsets.size)))
+        runs, has_offsets = self._runs(), bool(self.offsets.size)
+        if len(runs) == 1:
+            return [Part(runs[0], translate(*self[:3], plan, has_offsets))]
 
-        return each(write, self._runs())
+        def write(number: int) -> Part:
+            at = runs[number]
+            some = self.part(np.arange(at.start, at.stop))
+            own = plan.take(at)._replace(tilt=None if number else plan.tilt)
+            return Part(at, translate(*some[:3], own, has_offsets, number))
+
+        return each(write, range(len(runs)))
 
     def _runs(self) -> list[slice]:
         """Of about equal length. The user's added terms come as one array, so need a single run."""

@@ -11,17 +11,20 @@ Along a *line* of nodes η grows evenly, so each exp(η) is a fixed multiple of 
 makes a lattice several times cheaper than other rules of its size.
 """
 
+import math
 from typing import NamedTuple
 
 from pmjoint.kernel.blocks import Array, predictor, signed
 from pmjoint.kernel.densities import measurement
 from pmjoint.kernel.gaussian import Adjoints, Effects
 from pmjoint.kernel.lanes import Lanes, exp, helper, lanes, log, maximum, minimum, view
+from pmjoint.kernel.lanes import total as lane_sum
 from pmjoint.kernel.program import ZERO, Kind, Tables
 
 _STRIDE = -1  # its place among a rule's nodes
 _LARGEST_HAZARD = 1e300
 _LONGEST_PRODUCT, _LARGEST_ODDS = 8, 1e35  # so that a product does not overflow
+_LARGEST_LOG_ODDS = math.log(_LARGEST_ODDS)
 
 
 class Rule(NamedTuple):
@@ -183,14 +186,19 @@ def add_terms(
         elif term.kind == Kind.BINARY:
             # Σ −log(1 + e^η) needs one log for several visits.
             opens, closes = _product_ends(terms, t)
-            mask = slot[term.mask]
+            mask, largest = slot[term.mask], lanes(0.0)
             for n in range(rule.n_nodes):
+                largest = maximum(largest, power[n])
                 odds = mask * minimum(power[n], _LARGEST_ODDS)
                 nodes.product[n] = (1.0 + odds) * (lanes(1.0) if opens else nodes.product[n])
                 if keeps:
                     kept.slope[t, n] = odds / (-1.0 - odds)
             for n in range(rule.n_nodes if closes else 0):
                 density[n] -= log(nodes.product[n])
+            if lane_sum(maximum(largest - _LARGEST_ODDS, 0.0)) > 0:  # put back what was cut off
+                for n in range(rule.n_nodes):
+                    excess = _at_node(rule, n, origin, direction) - _LARGEST_LOG_ODDS
+                    density[n] -= mask * maximum(excess, 0.0)
 
         elif term.kind == Kind.STUDENT and rule.is_integrated and not keeps:
             # So does Σ −a log(1 + b η²), since a marker's visits share a.

@@ -31,13 +31,14 @@ FAINT, BARE = -2, -1
 LATTICE, DENSE = 100, 200
 """Each starts a ladder of ever finer rules that are staggered from block to block: those of
 ``staggered_rule``, and of ``dense_rule``."""
-_TURNS = 64
+_TURNS, _TURNS_A_PART = 64, 16
 
 
 class Tilt(NamedTuple):
     """What a plan's total lacks beside one at the finer ``level``, near the parameters ``centre``.
 
     With δ the distance from there, it is slope · δ + Σ curvatures × (directions @ δ)² / 2.
+    ``bias`` is the SD of the error that was left, at the points where it was tested.
     """
 
     level: int
@@ -45,6 +46,7 @@ class Tilt(NamedTuple):
     slope: np.ndarray
     directions: np.ndarray
     curvatures: np.ndarray
+    bias: float = 0.0
 
 
 class Plan(NamedTuple):
@@ -77,12 +79,14 @@ class Plan(NamedTuple):
         return self if self.tilt is None else self.at(self.tilt.level)
 
     def take(self, index: np.ndarray | slice) -> "Plan":
+        """Without any tilt, which is for the total of all units."""
         return Plan(
             self.orders,
             self.levels[index],
             None if self.sites is None else self.sites[index],
             None if self.mixtures is None else self.mixtures.take(index),
             None if self.corrections is None else self.corrections[index],
+            self.coarsened_from,
         )
 
 
@@ -105,10 +109,20 @@ def site_columns(design: Design) -> np.ndarray:
 
 
 def translate(
-    design: Design, cohort: Cohort, units: Units, plan: Plan, offsets: bool = False
+    design: Design,
+    cohort: Cohort,
+    units: Units,
+    plan: Plan,
+    offsets: bool = False,
+    part: int | None = None,
 ) -> Buffers:
-    """With ``offsets`` the kernel takes a column for each marker, then each hazard."""
-    writer = _begin(design, units, _effort(plan), offsets)
+    """With ``offsets`` the kernel takes a column for each marker, then each hazard.
+
+    ``part`` numbers the program among several, which share out the turns of staggered rules.
+    """
+    # A block has its finest unit's rule, but a correction holds only for the rule it was found for.
+    keeps_levels = plan.corrections is not None and plan.mixtures is None
+    writer = _begin(design, units, _effort(plan), offsets, keeps_levels)
     index, blocks = writer.units, writer.blocks
     units = units.take(index)
     for m, (marker, visits) in enumerate(zip(design.markers, cohort.visits, strict=True)):
@@ -131,7 +145,10 @@ def translate(
         has_own = (levels != SAMPLED) & (levels < LATTICE)
         _write_own_nodes(writer, blocks[has_own], plan.mixtures, plan.levels)
         levels = np.where(has_own, SAMPLED, levels)  # they need no common rule
-    turns = np.where(levels >= LATTICE, (np.cumsum(levels >= LATTICE) - 1) % _TURNS, 0)
+    turns = np.cumsum(levels >= LATTICE) - 1
+    if part is not None:
+        turns = part * _TURNS_A_PART + turns % _TURNS_A_PART
+    turns = np.where(levels >= LATTICE, turns % _TURNS, 0)
     used, rule_of = np.unique(np.c_[levels, turns], axis=0, return_inverse=True)
     return writer.finish([_rule(design.n_effects, *key) for key in used.tolist()], rule_of)
 
@@ -151,9 +168,11 @@ def translate_hazard(
     return writer.finish([_rule(design.n_effects, SAMPLED, 0)], np.zeros_like(writer.blocks))
 
 
-def _begin(design: Design, units: Units, levels: np.ndarray, offsets: bool) -> ProgramWriter:
+def _begin(
+    design: Design, units: Units, levels: np.ndarray, offsets: bool, keeps_levels: bool = False
+) -> ProgramWriter:
     """A writer with the units in blocks, which has written their weights and who is censored."""
-    index, sizes = _blocks(units, levels)
+    index, sizes = _blocks(units, levels, keeps_levels)
     n_offsets = len(design.markers) + len(design.hazards) if offsets else 0
     writer = ProgramWriter(
         index, sizes, design.n_parameters, design.effect_of, design.n_effects, n_offsets
@@ -221,12 +240,13 @@ def _write_own_nodes(
     writer.own_nodes(blocks, counts.max(axis=1), padded.swapaxes(1, 2))
 
 
-def _blocks(units: Units, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _blocks(units: Units, levels: np.ndarray, keeps_levels: bool) -> tuple[np.ndarray, np.ndarray]:
     """Group units that need the same nodes, so that little of a block's work is wasted."""
     scored = np.where(units.middle > units.start, units.middle, units.stop)
     order = np.lexsort((units.stop, scored, units.possible.any(axis=1), levels))
+    ends = np.unique(levels) if keeps_levels else [FAINT, LATTICE]
     rows, sizes = [], []
-    for group in np.split(order, [(levels < end).sum() for end in (FAINT, LATTICE)]):
+    for group in np.split(order, np.searchsorted(levels[order], ends)):
         starts = np.arange(0, len(group), WIDTH)
         rows.append(group[np.minimum(starts[:, None] + np.arange(WIDTH), len(group) - 1)])
         sizes.append(np.minimum(len(group) - starts, WIDTH))

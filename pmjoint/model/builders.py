@@ -41,6 +41,7 @@ def build_model(
     return model
 
 
+@using(None)
 def add_data(spec: JointSpec, data: JointData) -> Setup:
     """Put the data in the current model, and return what the other ``add_*`` builders take.
 
@@ -70,6 +71,7 @@ def _add_constant(name: str, values: np.ndarray, dims: str | None = None) -> Ten
     return constant
 
 
+@using(None)
 @double_precision()
 def add_likelihood(
     setup: Setup,

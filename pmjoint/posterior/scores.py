@@ -20,7 +20,7 @@ from pmjoint.integration.tails import adapted_plan, choose_levels, most_demandin
 from pmjoint.kernel.likelihood import NONE, Likelihood, pointwise
 from pmjoint.kernel.translate import Plan
 from pmjoint.kernel.units import Units, between_visits, likelihood_units, whole
-from pmjoint.parallel import each, n_cores, streams, using
+from pmjoint.parallel import affordable, each, n_cores, streams, using
 from pmjoint.posterior.fit import Fit
 from pmjoint.quadrature.rules import time_grid
 
@@ -110,7 +110,9 @@ def _scored(
             values[:, at] = integrals.values(subjects, positions, score == "sequential")
 
     tasks = [(score, j) for score in found for j, chunk in enumerate(chunks) if len(chunk)]
-    each(fill, tasks, "Scoring subjects")
+    n_draws, n_effects = fit.shape[0] * len(positions), fit.design.n_effects
+    with using(affordable(n_draws * max(map(len, chunks)) * (n_effects + 2))):
+        each(fill, tasks, "Scoring subjects")
     return found, plug_in
 
 

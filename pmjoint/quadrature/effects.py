@@ -102,7 +102,7 @@ def n_dense(q: int) -> int:
 
 @cache
 def dense_rule(q: int, level: int, turn: int) -> np.ndarray:
-    """A staggered lattice that is finer than ``staggered_rule``'s."""
+    """A staggered lattice whose levels get finer rather than wider, or else one for many effects."""
     return _turned(q, *_dense_sizes(q)[level], turn)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import xarray as xr
 
+from pmjoint.design.causes import confusable_pairs
 from pmjoint.integration.planning import MAX_BIAS
 from pmjoint.quadrature.effects import MOST_GRIDDED
 from pmjoint.sampling import reweighting
@@ -19,7 +20,6 @@ from pmjoint.sampling.checks import (
     add_problem,
     note_interrupt,
 )
-from pmjoint.sampling.modes import confusable_pairs
 from pmjoint.sampling.nuts import OutOfTime
 from pmjoint.sampling.runner import Request, Runner
 from pmjoint.sampling.starts import Initvals
@@ -127,7 +127,8 @@ class _Attempts:
         may_reweight = self.runner.can_reweight and not self.has_failed_reweighting
         most_bias = reweighting.MOST_BIAS if may_reweight else MAX_BIAS
         faults = _Faults.of(fit, self.runner.request, most_bias)
-        if not any(faults) and fit["posterior"].attrs["quadrature_bias"] > MAX_BIAS:
+        is_mendable = MAX_BIAS < fit["posterior"].attrs["quadrature_bias"] <= most_bias
+        if is_mendable and not any(faults):
             self._reweight()
             return True
         is_only_slow = faults == _Faults(is_slow=True)
@@ -143,6 +144,8 @@ class _Attempts:
             self.run()
         elif is_only_slow and self._can_afford_more(fit):
             self.run(extend=True)
+        elif is_mendable and not faults.is_lost:
+            self._reweight()
         else:
             return False
         return True
@@ -176,9 +179,11 @@ class _Attempts:
             if self.runs == 1:
                 self._change_steps(faults)
             self.replans += 1
-            plans = (
-                [] if faults.is_lost else [runner.plan_for(fit, runner.method, 5.0**self.replans)]
-            )
+            # A tilt is fitted again to the draws, but only once.
+            is_spent = self.replans > 1 and runner.planned.plan.tilt is not None
+            plans = []
+            if not (faults.is_lost or is_spent):
+                plans.append(runner.plan_for(fit, runner.method, 5.0**self.replans))
             if not plans or runner.cost_ratio(plans[0]) > _DEAREST_REPLAN:
                 plans.append(runner.finer_plan())
             runner.adopt(min(plans, key=runner.cost_ratio))

@@ -4,13 +4,13 @@ Each search pretends that the unknown causes are known in some other way, climbs
 easy problem, and from there climbs the real posterior.
 """
 
-import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
 from scipy import special
 
 from pmjoint.curves.hazards import log_hazards
+from pmjoint.design.causes import confusable_pairs
 from pmjoint.design.cohort import Cohort
 from pmjoint.integration.effects import EffectSampler, common_noise
 from pmjoint.kernel.likelihood import Likelihood
@@ -19,21 +19,11 @@ from pmjoint.pilot import optimise
 from pmjoint.sampling.fold import Mode
 
 MOST_MODES = 8
-_UNKNOWN_PER_KNOWN = 2  # with fewer, the known events' log-concave likelihood prevails
 _MOST_SWAP_COST = 25.0  # in log likelihood of the known events
 _RANDOM_SPLITS = 4
 _SEED = 5_118_274_093  # not one that users simulate with
 _SAME_MODE = 1.0  # SDs
 _NEGLIGIBLE = 8.0  # how far a mode's log mass may be below the greatest
-
-
-def confusable_pairs(cohort: Cohort) -> list[tuple[int, int]]:
-    """The pairs of causes that few events tell apart."""
-    is_known = cohort.possible.sum(axis=1) == 1
-    known, hidden = cohort.possible[is_known].sum(axis=0), cohort.possible[~is_known].astype(int)
-    together = hidden.T @ hidden
-    pairs = itertools.combinations(range(len(known)), 2)
-    return [(a, b) for a, b in pairs if together[a, b] > _UNKNOWN_PER_KNOWN * known[[a, b]].min()]
 
 
 def search(

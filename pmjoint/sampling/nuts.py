@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -58,8 +58,7 @@ class _Guard:
     def density_for_a_chain(self) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
         count = [0]
         self._counts.append(count)
-        with using(self.cores_a_chain):
-            context = copy_context()
+        context = self._context()
 
         def log_density(z: np.ndarray) -> tuple[float, np.ndarray]:
             count[0] += 1
@@ -74,8 +73,16 @@ class _Guard:
         return log_density
 
     def store_for_a_chain(self, *seeds: int) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
-        rng = np.random.default_rng(seeds)
-        return lambda z: {"point": self.space.kept_point(z, rng)}
+        rng, context = np.random.default_rng(seeds), self._context()
+        return lambda z: {"point": context.run(self.space.kept_point, z, rng)}
+
+    def initial_point(self, seed: int | None) -> np.ndarray:
+        return self._context().run(self.space.initial_point, seed)
+
+    def _context(self) -> Context:
+        """nutpie's threads do not inherit the caller's number of cores."""
+        with using(self.cores_a_chain):
+            return copy_context()
 
     def check(self, most_gradients: float) -> None:
         if self.error is not None:
@@ -101,7 +108,7 @@ def run_nuts(space: Space, draws: int, most_gradients: float, **options: Any) ->
         [np.dtype(float)],
         [(space.n_stored,)],
         ["point"],
-        make_initial_point_fn=space.initial_point,
+        make_initial_point_fn=guard.initial_point,
     )
     try:
         sampler = nutpie.sample(

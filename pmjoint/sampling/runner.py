@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
+from pmjoint.design.causes import confusable_pairs
 from pmjoint.errors import PmjointError
 from pmjoint.integration import loose
 from pmjoint.integration.planning import (
@@ -107,6 +108,8 @@ class Runner:
             self._whiten()
         if not earlier:
             self._biases, self._weighed = [], None
+            if (tilt := self.planned.plan.tilt) and tilt.bias > MAX_BIAS:
+                self._biases.append(tilt.bias)  # left on purpose, so no lucky check is to excuse it
         run = run_nuts(
             space, most_gradients=most_cycles / self.gradient_cycles, chains=request.chains,
             progress_bar=request.progressbar,
@@ -115,7 +118,6 @@ class Runner:
         self.cycles += run.gradients * self.gradient_cycles
         self._seconds += run.seconds
         if earlier and not run.interrupted:
-            # Split R-hat then compares the two runs as well.
             points = np.concatenate([earlier.points, run.points], axis=1)
             stats = xr.concat([earlier.stats, run.stats], "draw")
             run = run._replace(
@@ -157,8 +159,9 @@ class Runner:
         likelihood = self.planned.likelihood._replace(offsets=fit.typical_offsets)
         self.planned = self.planned._replace(likelihood=likelihood)
         program = likelihood.program(plan) if is_reweighted else self.program
-        draws = fit.spread(_CHECKED_DRAWS)
-        bias = quadrature_bias(likelihood, plan, program, draws)
+        positions = fit.thinned(_CHECKED_DRAWS)
+        draws = fit.draws(positions)
+        bias = quadrature_bias(likelihood, plan, program, draws, fit.offsets(positions))
         if not self.has_kernel:
             bias += entry_bias(self.target.public, fit, draws)
         if not is_reweighted:
@@ -190,7 +193,7 @@ class Runner:
         try:
             self.space.whiten()
             can_search = self.has_kernel and self.space.can_whiten
-            if can_search and modes.confusable_pairs(self.planned.likelihood.cohort):
+            if can_search and confusable_pairs(self.planned.likelihood.cohort):
                 self._fold_modes()
         except PmjointError:
             raise
@@ -202,7 +205,7 @@ class Runner:
         first = space.fold.modes[0]
 
         def density_given(possible: np.ndarray) -> optimise.Density:
-            program = modes.with_causes(likelihood, possible).program(plan.untilted())
+            program = modes.with_causes(likelihood, possible).program(plan)
             return space.population_density(space.data_for(program))
 
         def relabellings(mode: Mode) -> Iterator[np.ndarray]:
@@ -249,9 +252,7 @@ class Runner:
         return rough._replace(coarsened_from=plan.accurate_orders)
 
     def finer_plan(self) -> Plan:
-        return much_finer_plan(
-            self.planned.plan.untilted(), self.planned.likelihood.design.n_effects
-        )
+        return much_finer_plan(self.planned.plan, self.planned.likelihood.design.n_effects)
 
     def learn_from_last_run(self) -> None:
         assert self.last is not None

@@ -1,6 +1,7 @@
 """Programs in parts, lines of nodes, and tilts."""
 
 import numpy as np
+import pymc as pm
 import pytest
 import xarray as xr
 from scipy import integrate, special, stats
@@ -78,6 +79,17 @@ def test_the_finest_lattices_integrate_a_logistic_curve_in_any_direction(q):
         np.testing.assert_allclose(found, exact, atol=2e-4)
 
 
+def test_a_corrected_unit_keeps_its_own_rule_among_finer_ones(delayed):
+    likelihood, pilot = delayed
+    plan, count = likelihood.sited((4, 4, 1), pilot.parameters, 0), likelihood.units.count
+    levels = np.random.default_rng(3).choice([FAINT, 0, 1, 3], count)
+    corrected = plan._replace(levels=levels, corrections=np.zeros(count))
+    found = likelihood.values(corrected, pilot.points)
+    for level in np.unique(levels):
+        alone = likelihood.values(plan.at(level), pilot.points)
+        np.testing.assert_allclose(found[:, levels == level], alone[:, levels == level], 0, 1e-7)
+
+
 def test_a_tilt_adds_its_quadratic_once(delayed, monkeypatch):
     likelihood, pilot = delayed
     rng, size = np.random.default_rng(2), len(pilot.parameters)
@@ -94,14 +106,29 @@ def test_a_tilt_adds_its_quadratic_once(delayed, monkeypatch):
     np.testing.assert_allclose(tilted[1] - plain[1], slope + hessian @ move, 1e-7, 1e-7)
 
 
-def test_a_tilted_fit_has_the_posterior_of_fine_rules_and_a_wrong_tilt_is_caught():
+def counts(masking=0.0):
+    """A cohort that is large enough for a tilt."""
     markers = [pj.Marker("y", pj.Linear(), family=pj.Poisson())]
-    spec = pj.JointSpec(markers, [pj.Hazard("a", pj.Exponential(), association=pj.Value("y"))])
+    spec = pj.JointSpec(markers, [pj.Hazard(c, pj.Exponential(), "", pj.Value("y")) for c in "ab"])
     truth = {
         "y_coef": [0.5, 0.1], "effect_sd": [0.8, 0.15], "effect_corr": 0.2, "a_association": 0.3,
-        "a_baseline": 0.08,
+        "a_baseline": 0.05, "b_association": -0.3, "b_baseline": 0.05,
     }  # fmt: skip
-    data = pj.simulate(spec, 1_200, truth, visits=range(6), censoring=6, random_seed=1).data
+    options = {"visits": range(6), "censoring": 6, "masking": masking, "random_seed": 1}
+    return spec, pj.simulate(spec, 1_200, truth, **options).data
+
+
+def test_there_is_no_tilt_where_causes_may_swap_or_the_user_added_a_term():
+    assert planned_of(pj.build_model(*counts(masking=0.97))).plan.tilt is None
+    with pm.Model() as model:
+        setup = pj.add_data(*counts())
+        term = pm.Normal("trend") * np.linspace(-1, 1, len(setup.ids))
+        pj.add_likelihood(setup, pj.add_parameters(setup), hazard_terms={"a": term})
+    assert planned_of(model).plan.tilt is None
+
+
+def test_a_tilted_fit_has_the_posterior_of_fine_rules_and_a_wrong_tilt_is_caught():
+    spec, data = counts()
     model = pj.build_model(spec, data)
     likelihood, plan, _ = planned_of(model)
     assert plan.tilt is not None

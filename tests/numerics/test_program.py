@@ -73,6 +73,11 @@ def test_a_measurement_has_its_formula_and_its_derivatives(kind, eta):
     assert work(program) > 0
 
 
+@pytest.mark.parametrize("eta", [-900.0, 79.0, 82.0, 300.0, 900.0])
+def test_a_binary_visit_keeps_its_pull_however_unlikely(eta):
+    assert_computes(one_term(Kind.BINARY), FORMULAS[Kind.BINARY], np.array([eta, 1.0, 1.0]))
+
+
 def test_a_censored_normal_holds_far_into_both_tails():
     program = one_term(Kind.CENSORED_NORMAL)
     for z in np.r_[-np.geomspace(1e-3, 1e4, 40), 0, np.geomspace(1e-3, 40, 20)]:
