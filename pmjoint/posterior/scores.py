@@ -55,7 +55,8 @@ def add_log_likelihood(
     - ``"joint"``: the visits and outcome together, with the effects integrated out.
 
     ``draws`` is how many evenly spaced draws to use. The default is all for a small cohort, and
-    falls to 400 for a large one. Each group's ``draw`` coordinate says which.
+    falls to 400 for a large one. Each group's ``draw`` coordinate says which. By default it
+    works on all the ``cores`` that the process may use.
     """
     fit, rng = Fit(idata), get_random_generator(random_seed)
     cohort, result = fit.cohort, idata.copy()
