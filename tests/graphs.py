@@ -8,8 +8,8 @@ from pymc.model.transform.conditioning import remove_value_transforms
 
 import pmjoint as pj
 from pmjoint.design.reporting import TRIANGLES, as_matrix, reported_variables
-from pmjoint.kernel.likelihood import NONE, pointwise
-from pmjoint.kernel.translate import SAMPLED
+from pmjoint.kernel.calls import NONE, pointwise
+from pmjoint.kernel.plan import SAMPLED
 from pmjoint.model.graphs import PYTHON
 from pmjoint.sampling.pool import Pool
 from pmjoint.sampling.target import Target

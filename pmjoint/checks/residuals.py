@@ -8,7 +8,8 @@ from pymc.util import RandomState
 from pmjoint.checks.normal_scores import normal_scores
 from pmjoint.curves.hazards import cause_chances
 from pmjoint.integration.effects import EffectSampler, common_noise
-from pmjoint.kernel.likelihood import NONE, Likelihood
+from pmjoint.kernel.calls import NONE
+from pmjoint.kernel.likelihood import Likelihood
 from pmjoint.kernel.units import whole
 from pmjoint.posterior.fit import Fit
 from pmjoint.posterior.scores import subject_likelihood

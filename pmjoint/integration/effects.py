@@ -7,8 +7,9 @@ import numba
 import numpy as np
 
 from pmjoint.integration.tails import adapted_plan
-from pmjoint.kernel.likelihood import NONE, Likelihood, Pointwise, pointwise
-from pmjoint.kernel.translate import SAMPLED
+from pmjoint.kernel.calls import NONE, Pointwise, pointwise
+from pmjoint.kernel.likelihood import Likelihood
+from pmjoint.kernel.plan import SAMPLED
 
 _BURN_IN = 20
 _LEAST_WEIGHT = 0.02  # of a mixture's components, since draws differ in which mode they favour

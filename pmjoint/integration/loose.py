@@ -10,7 +10,7 @@ from pmjoint.integration.modes import heavy_markers
 from pmjoint.integration.planning import thrifty_orders
 from pmjoint.integration.totals import Totals
 from pmjoint.kernel.likelihood import Likelihood
-from pmjoint.kernel.translate import DENSE, Plan, ladder
+from pmjoint.kernel.plan import DENSE, Plan, ladder
 
 _ROUGH_LEVELS = {1: DENSE + 4, 2: DENSE}  # by the number of effects: about 60 nodes
 

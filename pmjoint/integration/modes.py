@@ -14,9 +14,11 @@ from pmjoint.design.drift import search
 from pmjoint.design.markers import MarkerDesign
 from pmjoint.design.model import Design
 from pmjoint.design.variables import cholesky_factor
-from pmjoint.kernel.likelihood import Likelihood, pointwise
+from pmjoint.kernel.calls import pointwise
+from pmjoint.kernel.likelihood import Likelihood
+from pmjoint.kernel.plan import SAMPLED
 from pmjoint.kernel.program import Program
-from pmjoint.kernel.translate import SAMPLED, site_columns
+from pmjoint.kernel.translate import site_columns
 
 MOST_MODES = 6
 _LEAST_MASS = 1e-6

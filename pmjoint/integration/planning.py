@@ -9,10 +9,11 @@ from pmjoint.integration.refining import FINEST_MIXTURE, MIXTURE_STEP, raised
 from pmjoint.integration.tails import adapted_plan, calibrated, has_far_modes
 from pmjoint.integration.tilting import tilted_plan
 from pmjoint.integration.totals import WIDE_LATTICE, Totals, Trial, is_safe, lattice_level
+from pmjoint.kernel.calls import NONE, gradient
 from pmjoint.kernel.cost import work
-from pmjoint.kernel.likelihood import NONE, Likelihood, gradient
+from pmjoint.kernel.likelihood import Likelihood
+from pmjoint.kernel.plan import BARE, FAINT, LATTICE, SAMPLED, Plan
 from pmjoint.kernel.program import Program
-from pmjoint.kernel.translate import BARE, FAINT, LATTICE, SAMPLED, Plan
 from pmjoint.quadrature.effects import MOST_GRIDDED
 from pmjoint.quadrature.rules import ORDERS
 

@@ -3,9 +3,10 @@
 import numpy as np
 
 from pmjoint.integration.totals import WIDE_LATTICE
-from pmjoint.kernel.likelihood import Likelihood, much_finer, pointwise
+from pmjoint.kernel.calls import pointwise
+from pmjoint.kernel.likelihood import Likelihood, much_finer
+from pmjoint.kernel.plan import LATTICE, SAMPLED, Plan, ladder
 from pmjoint.kernel.program import Program
-from pmjoint.kernel.translate import LATTICE, SAMPLED, Plan, ladder
 from pmjoint.parallel import each
 
 MIXTURE_STEP = 2

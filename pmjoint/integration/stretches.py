@@ -11,8 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from pmjoint.integration.tails import adapted_plan, calibrated, join_plans
-from pmjoint.kernel.likelihood import DENSITY, SCORE, Likelihood
-from pmjoint.kernel.translate import BARE, FAINT, Plan, site_columns
+from pmjoint.kernel.calls import DENSITY, SCORE
+from pmjoint.kernel.likelihood import Likelihood
+from pmjoint.kernel.plan import BARE, FAINT, Plan
+from pmjoint.kernel.translate import site_columns
 from pmjoint.kernel.units import join
 from pmjoint.quadrature.effects import MOST_GRIDDED, n_rules
 
@@ -102,8 +104,10 @@ def _can_share(likelihood: Likelihood, scores: np.ndarray) -> np.ndarray:
 
 
 def _is_likely_survival(likelihood: Likelihood, scores: np.ndarray) -> np.ndarray:
-    """Surviving a stretch multiplies the effects' density by at most 1 / P(surviving). So where that
-    is likely, nodes that suit the history suit the ratio. An event has no such bound."""
+    """There, nodes that suit the history suit the ratio too.
+
+    Surviving multiplies the effects' density by at most 1 / P(surviving). An event has no such bound.
+    """
     has_event = likelihood.units.possible.any(axis=1)
     return (scores.min(axis=0) > _LEAST_SHARED_SCORE) & ~has_event
 

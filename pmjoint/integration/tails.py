@@ -16,8 +16,9 @@ from pmjoint.integration.modes import (
     heavy_markers,
     whitening,
 )
-from pmjoint.kernel.likelihood import DENSITY, SCORE, Likelihood, node_shares
-from pmjoint.kernel.translate import SAMPLED, Plan
+from pmjoint.kernel.calls import DENSITY, SCORE, node_shares
+from pmjoint.kernel.likelihood import Likelihood
+from pmjoint.kernel.plan import SAMPLED, Plan
 from pmjoint.parallel import each
 from pmjoint.quadrature.mixtures import Mixtures, budgets
 

@@ -9,9 +9,10 @@ from functools import cache
 import numpy as np
 
 from pmjoint.integration.totals import Totals, Trial, are_small, lattice_level
+from pmjoint.kernel.calls import NONE, gradient
 from pmjoint.kernel.cost import work
-from pmjoint.kernel.likelihood import NONE, Likelihood, gradient
-from pmjoint.kernel.translate import BARE, DENSE, FAINT, LATTICE, Plan, Tilt
+from pmjoint.kernel.likelihood import Likelihood
+from pmjoint.kernel.plan import BARE, DENSE, FAINT, LATTICE, Plan, Tilt
 from pmjoint.parallel import each
 from pmjoint.quadrature.effects import MOST_DENSE, MOST_GRIDDED
 

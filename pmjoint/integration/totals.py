@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pmjoint.kernel.likelihood import Likelihood
-from pmjoint.kernel.translate import DENSE, LATTICE, Plan, ladder
+from pmjoint.kernel.plan import DENSE, LATTICE, Plan, ladder
 
 WIDE_LATTICE = LATTICE + 3
 """From this level on, lattices reach far into the tails, and are dear."""

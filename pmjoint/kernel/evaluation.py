@@ -17,6 +17,7 @@ from pmjoint.kernel import gaussian as gs
 from pmjoint.kernel import terms as tm
 from pmjoint.kernel.blocks import Array, signed
 from pmjoint.kernel.lanes import SOURCE_HASH, Lanes, body, helper, keep, lanes, log, total, view
+from pmjoint.kernel.nodes import Rule
 from pmjoint.kernel.program import PARAMETERS, Tables, unpack
 
 # The modes of ``evaluate``. They are plain integers, since it has one compiled signature.
@@ -148,7 +149,7 @@ def _run(
         steps = tables.steps[block.first_step : block.end_step]
         terms = tables.terms[block.first_term : block.end_term]
         is_integrated = block.n_nodes > 0
-        rule = tm.Rule(
+        rule = Rule(
             is_integrated=is_integrated,
             n_nodes=max(signed(block.n_nodes), 1),
             n_coordinates=q if is_integrated else signed(0),

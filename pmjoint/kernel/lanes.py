@@ -282,6 +282,7 @@ _SOURCES = (
     "densities.py",
     "blocks.py",
     "gaussian.py",
+    "nodes.py",
     "terms.py",
     "evaluation.py",
     "sites.py",

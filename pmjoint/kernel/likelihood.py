@@ -1,8 +1,8 @@
-"""Call the kernel from Python, and find how finely a likelihood must be integrated."""
+"""The likelihood of some units: its programs, and how finely it must be integrated."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
-from itertools import pairwise, product
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,123 +10,21 @@ import numpy as np
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.model import Design
 from pmjoint.kernel import evaluation
-from pmjoint.kernel.program import Part, Program, read
-from pmjoint.kernel.sites import find_sites
-from pmjoint.kernel.translate import (
-    BARE,
-    FAINT,
-    SAMPLED,
-    Plan,
-    site_columns,
-    translate,
-    translate_hazard,
-)
+from pmjoint.kernel.calls import DENSITY, NONE, at_points, pointwise, sites_at
+from pmjoint.kernel.plan import BARE, FAINT, SAMPLED, Plan
+from pmjoint.kernel.program import Part, Program
+from pmjoint.kernel.translate import site_columns, translate, translate_hazard
 from pmjoint.kernel.units import Units
-from pmjoint.parallel import each, n_cores
+from pmjoint.parallel import each
 from pmjoint.quadrature.effects import n_rules
 from pmjoint.quadrature.rules import ORDERS
 
 HAZARD_TOLERANCE = 1e-6
 """The relative error allowed in a cumulative hazard."""
-DENSITY, SCORE = 0, 1
-NONE = np.empty((0, 0))
 _CHECKED_UNITS = 1_000
 # The most units in a part. A unit is light if it has one term for each cause, and no others.
 _LIGHT_UNITS, _HEAVY_UNITS = 8_192, 2_048
 _MOST_VALUES = 10_000_000  # held at once
-_SERIAL_EVALUATIONS = 20_000  # units × points, below which starting threads would not pay
-
-
-class Pointwise(NamedTuple):
-    density: np.ndarray
-    score: np.ndarray
-    effects: np.ndarray
-
-
-def _c(array: np.ndarray) -> np.ndarray:
-    # One array layout, so one compiled version of the kernel.
-    return (
-        np.ascontiguousarray(array, float)
-        if array.flags.writeable
-        else np.array(array, float, order="C")
-    )
-
-
-def _each_part[Result](function: Callable[[Part], Result], program: Program) -> list[Result]:
-    """A lone part is called directly, since a small one takes only microseconds."""
-    return [function(program[0])] if len(program) == 1 else each(function, program)
-
-
-def pointwise(
-    program: Program,
-    count: int,
-    parameters: np.ndarray,
-    effects: np.ndarray = NONE,
-    offsets: np.ndarray = NONE,
-    mode: int = evaluation.VALUE,
-) -> Pointwise:
-    """Each unit's log density and score. Sampled units take ``effects`` (e), and give back b."""
-    out, drawn = np.empty((count, 2)), np.empty(effects.shape)
-    parameters, effects, offsets = _c(parameters), _c(effects), _c(offsets)
-
-    def fill(part: Part) -> None:
-        at, buffers = part
-        inputs = parameters, effects[at], offsets[at]
-        evaluation.evaluate(mode, *inputs, *buffers, np.empty(0), out[at], drawn[at], NONE)
-
-    _each_part(fill, program)
-    return Pointwise(out[:, DENSITY], out[:, SCORE], drawn)
-
-
-def node_shares(program: Program, parameters: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """(unit, node): each node's share of its unit's integral."""
-    found = []
-    for at, buffers in program:
-        shares = np.empty((at.stop - at.start, read(buffers).header.max_nodes))
-        inputs = _c(parameters), NONE, _c(offsets[at])
-        evaluation.evaluate(evaluation.SHARES, *inputs, *buffers, np.empty(0), NONE, shares, NONE)
-        found.append(shares)
-    most = max(shares.shape[1] for shares in found)
-    return np.vstack([np.pad(shares, [(0, 0), (0, most - shares.shape[1])]) for shares in found])
-
-
-def gradient(
-    program: Program, parameters: np.ndarray, effects: np.ndarray = NONE, offsets: np.ndarray = NONE
-) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
-    """The total log density, and its gradient in each input."""
-    parameters, effects, offsets = _c(parameters), _c(effects), _c(offsets)
-    d_effects, d_offsets = np.empty(effects.shape), np.empty(offsets.shape)
-
-    def differentiate(part: Part) -> tuple[float, np.ndarray]:
-        (at, buffers), slopes = part, np.empty(parameters.shape)
-        inputs, outputs = (parameters, effects[at], offsets[at]), (d_effects[at], d_offsets[at])
-        density = evaluation.evaluate(
-            evaluation.GRADIENT, *inputs, *buffers, slopes, NONE, *outputs
-        )
-        return density, slopes
-
-    densities, slopes = zip(*_each_part(differentiate, program), strict=True)
-    return sum(densities), sum(slopes[1:], slopes[0]), d_effects, d_offsets
-
-
-def at_points(
-    program: Program, points: np.ndarray, offsets: np.ndarray = NONE, column: int = DENSITY
-) -> np.ndarray:
-    """(point, unit), with the effects integrated out."""
-    count, points, offsets = program[-1].units.stop, _c(points), _c(offsets)
-    values = np.empty((len(points), count))
-
-    def fill(task: tuple[Part, np.ndarray]) -> None:
-        (at, buffers), rows = task
-        out = np.empty((at.stop - at.start, 2))
-        for row in rows:
-            inputs = points[row], NONE, offsets[at]
-            evaluation.evaluate(evaluation.VALUE, *inputs, *buffers, np.empty(0), out, NONE, NONE)
-            values[row, at] = out[:, column]
-
-    n_batches = 1 if values.size < _SERIAL_EVALUATIONS else -(-n_cores() // len(program))
-    each(fill, product(program, np.array_split(np.arange(len(points)), n_batches)))
-    return values
 
 
 class Likelihood(NamedTuple):
@@ -206,14 +104,7 @@ class Likelihood(NamedTuple):
         columns = site_columns(self.design)
         if not len(columns):
             return None
-        out = np.empty((self.units.count, len(columns) * (len(columns) + 1)))
-        parameters, offsets = _c(parameters), _c(self.unit_offsets(self.offsets))
-
-        def fill(part: Part) -> None:
-            at, buffers = part
-            find_sites(parameters, offsets[at], *buffers, columns, modes[at], out[at])
-
-        _each_part(fill, program)
+        out = sites_at(program, parameters, self.unit_offsets(self.offsets), columns, modes)
         # A site only places the nodes, so one that overflowed can be left out.
         out[~np.isfinite(out).all(axis=1)] = 0
         return out

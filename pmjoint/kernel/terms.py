@@ -6,9 +6,6 @@ that state already, so they count as one node with no coordinates.
 
 The hazards of a *run* have the same direction. Each is therefore its *factor* exp(η₀) times the one
 function exp(u'e), and they share a pass over the nodes.
-
-Along a *line* of nodes η grows evenly, so each exp(η) is a fixed multiple of the last. That is what
-makes a lattice several times cheaper than other rules of its size.
 """
 
 import math
@@ -17,27 +14,13 @@ from typing import NamedTuple
 from pmjoint.kernel.blocks import Array, predictor, signed
 from pmjoint.kernel.densities import measurement
 from pmjoint.kernel.gaussian import Adjoints, Effects
-from pmjoint.kernel.lanes import Lanes, exp, helper, lanes, log, maximum, minimum, view
+from pmjoint.kernel.lanes import Lanes, exp, helper, lanes, log, maximum, minimum
 from pmjoint.kernel.lanes import total as lane_sum
+from pmjoint.kernel.nodes import Rule, at_node, coordinate, exponentiate, reverse_nodes
 from pmjoint.kernel.program import ZERO, Kind, Tables
 
-_STRIDE = -1  # its place among a rule's nodes
-_LARGEST_HAZARD = 1e300
 _LONGEST_PRODUCT, _LARGEST_ODDS = 8, 1e35  # so that a product does not overflow
 _LARGEST_LOG_ODDS = math.log(_LARGEST_ODDS)
-
-
-class Rule(NamedTuple):
-    """Where a block's nodes are."""
-
-    is_integrated: bool
-    n_nodes: int  # 1 if the effects are sampled
-    n_coordinates: int  # 0 if the effects are sampled
-    is_own: bool  # each lane has its own nodes, in ``data`` rather than ``rules``
-    first: int
-    bounds: Array  # the nodes at which lines start, and then ``n_nodes``
-    rules: Array
-    data: Array
 
 
 class Nodes(NamedTuple):
@@ -62,42 +45,6 @@ class Kept(NamedTuple):
     slope_a: Array  # (term, node): a measurement's derivative in a
     slope_b: Array
     factor: Array  # (term): a hazard's factor in its run
-
-
-@helper
-def _coordinate(rule: Rule, n: int, column: int) -> Lanes:
-    """A coordinate of node n, or in the last column its log weight."""
-    if rule.is_own:
-        return view(rule.data)[rule.first + n * rule.rules.shape[1] + column]
-    return lanes(rule.rules[rule.first + n, column])
-
-
-@helper
-def _at_node(rule: Rule, n: int, eta: Lanes, direction: Array) -> Lanes:
-    """η₀ + u'e."""
-    for r in range(rule.n_coordinates):
-        eta += direction[r] * _coordinate(rule, n, r)
-    return eta
-
-
-@helper
-def _has_stride(rule: Rule) -> bool:
-    """Whether any line has several nodes."""
-    return len(rule.bounds) <= rule.n_nodes
-
-
-@helper
-def _exponentiate(rule: Rule, origin: Lanes, direction: Array, power: Array) -> None:
-    """Fill ``power`` with exp(η) at every node."""
-    ratio = lanes(1.0)
-    if _has_stride(rule):
-        ratio = exp(_at_node(rule, signed(_STRIDE), lanes(0.0), direction))
-    for line in range(len(rule.bounds) - 1):
-        first = rule.bounds[line]
-        value = exp(_at_node(rule, signed(first), origin, direction))
-        for n in range(first, rule.bounds[line + 1]):
-            power[n] = minimum(value, _LARGEST_HAZARD)
-            value *= ratio
 
 
 @helper
@@ -133,7 +80,7 @@ def add_terms(
     columns, state, density = tables.columns, effects.state, nodes.density
     keeps = len(kept.slope) > 0
     for n in range(rule.n_nodes):
-        density[n] = _coordinate(rule, n, rule.n_coordinates) if rule.is_integrated else lanes(0.0)
+        density[n] = coordinate(rule, n, rule.n_coordinates) if rule.is_integrated else lanes(0.0)
         nodes.after[n] = 0.0
         nodes.event[n] = slot[tables.header.censored_slot]
 
@@ -164,7 +111,7 @@ def add_terms(
                     kept.factor[member] = factor
         power = kept.slope[t] if keeps else nodes.power
         if term.kind == Kind.HAZARD or term.kind == Kind.BINARY:
-            _exponentiate(rule, origin, direction, power)
+            exponentiate(rule, origin, direction, power)
 
         if term.kind == Kind.HAZARD:
             for n in range(rule.n_nodes):
@@ -178,7 +125,7 @@ def add_terms(
 
         elif term.kind == Kind.SITE:
             for n in range(rule.n_nodes):
-                eta = _at_node(rule, n, origin, direction)
+                eta = at_node(rule, n, origin, direction)
                 density[n] += eta * (0.5 * eta - slot[term.pull])
                 if keeps:
                     kept.slope[t, n] = eta - slot[term.pull]
@@ -197,7 +144,7 @@ def add_terms(
                 density[n] -= log(nodes.product[n])
             if lane_sum(maximum(largest - _LARGEST_ODDS, 0.0)) > 0:  # put back what was cut off
                 for n in range(rule.n_nodes):
-                    excess = _at_node(rule, n, origin, direction) - _LARGEST_LOG_ODDS
+                    excess = at_node(rule, n, origin, direction) - _LARGEST_LOG_ODDS
                     density[n] -= mask * maximum(excess, 0.0)
 
         elif term.kind == Kind.STUDENT and rule.is_integrated and not keeps:
@@ -205,7 +152,7 @@ def add_terms(
             opens, closes = _product_ends(terms, t)
             a, b = slot[term.a], slot[term.b] * slot[term.mask]
             for n in range(rule.n_nodes):
-                eta = _at_node(rule, n, origin, direction)
+                eta = at_node(rule, n, origin, direction)
                 spread = 1.0 + b * eta * eta
                 nodes.product[n] = spread if opens else spread * nodes.product[n]
                 if closes:
@@ -213,7 +160,7 @@ def add_terms(
 
         else:
             for n in range(rule.n_nodes):
-                eta = _at_node(rule, n, origin, direction)
+                eta = at_node(rule, n, origin, direction)
                 found = measurement(term.kind, eta, slot[term.a], slot[term.b])
                 mask = slot[term.mask]
                 density[n] += mask * found.value
@@ -260,28 +207,6 @@ def reverse_integral(nodes: Nodes, n_nodes: int, d_mass: Lanes) -> None:
 
 
 @helper
-def _reverse_nodes(
-    rule: Rule, slope: Array, d_node: Array, weight: Lanes, d_line: Array, d_direction: Array
-) -> Lanes:
-    """With d_η = weight × slope × d_node, add Σ d_η e to ``d_direction``. Returns Σ d_η / weight."""
-    n_lines, whole, strides = len(rule.bounds) - 1, lanes(0.0), lanes(0.0)
-    for line in range(n_lines):
-        # The running sums count each node once for each stride from it to the line's last.
-        running = lanes(0.0)
-        for n in range(rule.bounds[line], rule.bounds[line + 1]):
-            strides -= running
-            running += slope[n] * d_node[n]
-        d_line[line] = running
-        whole += running
-    for r in range(rule.n_coordinates):
-        entry = strides * _coordinate(rule, signed(_STRIDE), r) if _has_stride(rule) else lanes(0.0)
-        for line in range(n_lines):
-            entry += d_line[line] * _coordinate(rule, signed(rule.bounds[line + 1]) - 1, r)
-        d_direction[r] += weight * entry
-    return whole
-
-
-@helper
 def reverse_terms(
     tables: Tables,
     terms: Array,
@@ -321,9 +246,9 @@ def reverse_terms(
         for r in range(rule.n_coordinates):
             d_direction[r] = 0.0
         slope, d_line, via_event = kept.slope[t], nodes.d_line, lanes(0.0)
-        via_density = _reverse_nodes(rule, slope, nodes.d_density, in_density, d_line, d_direction)
+        via_density = reverse_nodes(rule, slope, nodes.d_density, in_density, d_line, d_direction)
         if is_run or term.event != ZERO:
-            via_event = _reverse_nodes(rule, slope, nodes.d_event, in_event, d_line, d_direction)
+            via_event = reverse_nodes(rule, slope, nodes.d_event, in_event, d_line, d_direction)
 
         for member in range(t, end):
             term = terms[member]

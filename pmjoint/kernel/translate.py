@@ -1,101 +1,21 @@
 """Write the likelihood of some units as a program for the kernel."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from pmjoint.design.cohort import Cohort
 from pmjoint.design.model import Design
 from pmjoint.design.ranges import ragged
 from pmjoint.kernel.lanes import WIDTH
+from pmjoint.kernel.plan import BARE, FAINT, LATTICE, SAMPLED, Plan, Tilt, rule_of_level
 from pmjoint.kernel.program import ONE, PARAMETERS, Buffers, Function
 from pmjoint.kernel.units import Units
 from pmjoint.kernel.write_hazards import HazardWriter
 from pmjoint.kernel.write_markers import MarkerWriter, write_state
 from pmjoint.kernel.writer import SHARED, Predictor, ProgramWriter
-from pmjoint.quadrature.effects import (
-    dense_rule,
-    effect_rule,
-    n_dense,
-    n_lattices,
-    n_rules,
-    staggered_rule,
-)
 from pmjoint.quadrature.mixtures import Mixtures
 from pmjoint.quadrature.rules import time_grid
 
-SAMPLED = -3
-"""The level of a unit whose effects are given to the kernel."""
-FAINT, BARE = -2, -1
-"""Levels with no site, for units whose outcome says little: a cheaper rule, and level 0's."""
-LATTICE, DENSE = 100, 200
-"""Each starts a ladder of ever finer rules that are staggered from block to block: those of
-``staggered_rule``, and of ``dense_rule``."""
 _TURNS, _TURNS_A_PART = 64, 16
-
-
-class Tilt(NamedTuple):
-    """What a plan's total lacks beside one at the finer ``level``, near the parameters ``centre``.
-
-    With δ the distance from there, it is slope · δ + Σ curvatures × (directions @ δ)² / 2.
-    ``bias`` is the SD of the error that was left, at the points where it was tested.
-    """
-
-    level: int
-    centre: np.ndarray
-    slope: np.ndarray
-    directions: np.ndarray
-    curvatures: np.ndarray
-    bias: float = 0.0
-
-
-class Plan(NamedTuple):
-    """How finely to integrate: an order for each hazard, and a level and site for each unit.
-
-    With ``mixtures``, each unit has nodes of its own, and its level says how many. ``corrections``
-    are then added to the log densities, to cancel the part of the error that every draw shares.
-    ``coarsened_from`` has the accurate orders, if ``orders`` are only good enough for the posterior.
-    A ``tilt`` is added to the first unit's log density, so only the total is then meaningful.
-    """
-
-    orders: tuple[int, ...]
-    levels: np.ndarray
-    sites: np.ndarray | None = None
-    mixtures: Mixtures | None = None
-    corrections: np.ndarray | None = None
-    coarsened_from: tuple[int, ...] | None = None
-    tilt: Tilt | None = None
-
-    @property
-    def accurate_orders(self) -> tuple[int, ...]:
-        """Those that hold each cumulative hazard to its tolerance, as scores and risks need."""
-        return self.coarsened_from or self.orders
-
-    def at(self, level: int) -> "Plan":
-        return self._replace(levels=np.full(len(self.levels), level), corrections=None, tilt=None)
-
-    def untilted(self) -> "Plan":
-        """The finer plan that a tilt imitates."""
-        return self if self.tilt is None else self.at(self.tilt.level)
-
-    def take(self, index: np.ndarray | slice) -> "Plan":
-        """Without any tilt, which is for the total of all units."""
-        return Plan(
-            self.orders,
-            self.levels[index],
-            None if self.sites is None else self.sites[index],
-            None if self.mixtures is None else self.mixtures.take(index),
-            None if self.corrections is None else self.corrections[index],
-            self.coarsened_from,
-        )
-
-
-def ladder(n_effects: int, level: int) -> range:
-    """The levels of the same kind as that one, from the coarsest."""
-    if level < LATTICE:
-        return range(n_rules(n_effects))
-    first = level - level % LATTICE
-    return range(first, first + (n_lattices if first == LATTICE else n_dense)(n_effects))
 
 
 def site_columns(design: Design) -> np.ndarray:
@@ -150,7 +70,7 @@ def translate(
         turns = part * _TURNS_A_PART + turns % _TURNS_A_PART
     turns = np.where(levels >= LATTICE, turns % _TURNS, 0)
     used, rule_of = np.unique(np.c_[levels, turns], axis=0, return_inverse=True)
-    return writer.finish([_rule(design.n_effects, *key) for key in used.tolist()], rule_of)
+    return writer.finish([rule_of_level(design.n_effects, *key) for key in used.tolist()], rule_of)
 
 
 def translate_hazard(
@@ -165,7 +85,9 @@ def translate_hazard(
         if offsets:
             writer.step(writer.blocks, writer.state(marker.first_state), writer.offset(m), 1.0)
     _write_hazard(writer, design, cohort, units, cause, order, with_earlier_events=False)
-    return writer.finish([_rule(design.n_effects, SAMPLED, 0)], np.zeros_like(writer.blocks))
+    return writer.finish(
+        [rule_of_level(design.n_effects, SAMPLED, 0)], np.zeros_like(writer.blocks)
+    )
 
 
 def _begin(
@@ -203,16 +125,6 @@ def _write_hazard(
         part.write_varying(units.possible[..., cause])
     if with_earlier_events and not cohort.episodes.is_one_each():
         part.write_earlier_events()
-
-
-def _rule(q: int, level: int, turn: int) -> np.ndarray:
-    if level == SAMPLED:
-        return np.empty((0, q + 1))
-    if level >= DENSE:
-        return dense_rule(q, level - DENSE, turn)
-    if level >= LATTICE:
-        return staggered_rule(q, level - LATTICE, turn)
-    return effect_rule(q, min(level + 1, 0) if level < 0 else level)
 
 
 def _effort(plan: Plan) -> np.ndarray:

@@ -18,8 +18,10 @@ from pmjoint.errors import SpecError
 from pmjoint.integration.modes import Whitening, whitening
 from pmjoint.integration.planning import Method, make_plan
 from pmjoint.integration.tails import adapted_plan
-from pmjoint.kernel.likelihood import NONE, Likelihood
-from pmjoint.kernel.translate import SAMPLED, Plan, site_columns
+from pmjoint.kernel.calls import NONE
+from pmjoint.kernel.likelihood import Likelihood
+from pmjoint.kernel.plan import SAMPLED, Plan
+from pmjoint.kernel.translate import site_columns
 from pmjoint.kernel.units import likelihood_units, whole
 from pmjoint.model.distributions import (
     EntrantEffects,

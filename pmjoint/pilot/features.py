@@ -14,7 +14,7 @@ from pmjoint.design.model import Design
 from pmjoint.errors import SpecError
 from pmjoint.integration.modes import whitening
 from pmjoint.kernel.likelihood import Likelihood
-from pmjoint.kernel.translate import SAMPLED
+from pmjoint.kernel.plan import SAMPLED
 from pmjoint.kernel.units import from_entry
 from pmjoint.priors.effects import lower_factor
 from pmjoint.priors.spreads import at_risk, covariates_at, event_times, given_others, within_strata

@@ -16,9 +16,10 @@ from pmjoint.design.model import Design
 from pmjoint.errors import FitError
 from pmjoint.integration.modes import heavy_markers
 from pmjoint.integration.tails import adapted_plan
-from pmjoint.kernel.likelihood import Likelihood, gradient
+from pmjoint.kernel.calls import gradient
+from pmjoint.kernel.likelihood import Likelihood
+from pmjoint.kernel.plan import BARE, LATTICE
 from pmjoint.kernel.program import Program
-from pmjoint.kernel.translate import BARE, LATTICE
 from pmjoint.kernel.units import likelihood_units
 from pmjoint.pilot.optimise import climb, covariance_root, is_settled
 from pmjoint.priors.blocks import WEAK, Block, Free, Scale

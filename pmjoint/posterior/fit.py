@@ -17,7 +17,7 @@ from pmjoint.design.record import RECORD, decode, read_cohort
 from pmjoint.design.reporting import TRIANGLES, as_matrix, dimension, free_entries, reported_terms
 from pmjoint.design.variables import defining_names, parameter_vector
 from pmjoint.errors import FitError
-from pmjoint.kernel.likelihood import NONE
+from pmjoint.kernel.calls import NONE
 from pmjoint.model.built import Inventory
 from pmjoint.spec import JointSpec
 

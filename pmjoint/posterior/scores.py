@@ -17,8 +17,9 @@ from pmjoint.integration.effects import EffectSampler, common_noise
 from pmjoint.integration.modes import heavy_markers
 from pmjoint.integration.stretches import plan_heavy_stretches, plan_stretches
 from pmjoint.integration.tails import adapted_plan, choose_levels, most_demanding
-from pmjoint.kernel.likelihood import NONE, Likelihood, pointwise
-from pmjoint.kernel.translate import Plan
+from pmjoint.kernel.calls import NONE, pointwise
+from pmjoint.kernel.likelihood import Likelihood
+from pmjoint.kernel.plan import Plan
 from pmjoint.kernel.units import Units, between_visits, likelihood_units, whole
 from pmjoint.parallel import affordable, each, n_cores, streams, using
 from pmjoint.posterior.fit import Fit

@@ -15,8 +15,9 @@ from pmjoint.design.cohort import Cohort
 from pmjoint.errors import SpecError
 from pmjoint.integration.effects import EffectSampler, personal_noise
 from pmjoint.integration.markers import marker_values
+from pmjoint.kernel.calls import NONE
 from pmjoint.kernel.incidence import incidences, paths
-from pmjoint.kernel.likelihood import NONE, Likelihood
+from pmjoint.kernel.likelihood import Likelihood
 from pmjoint.kernel.units import event_free
 from pmjoint.posterior.arrays import as_times, empty_draws
 from pmjoint.posterior.fit import Fit

@@ -12,7 +12,7 @@ import pytensor.tensor as pt
 
 from pmjoint.design.arrays import inner
 from pmjoint.integration.modes import whitening
-from pmjoint.kernel.translate import SAMPLED
+from pmjoint.kernel.plan import SAMPLED
 from pmjoint.kernel.units import whole
 from pmjoint.model.built import Inventory
 from pmjoint.model.distributions import EntrantEffects

@@ -14,8 +14,8 @@ from pytensor.graph.op import Op
 
 from pmjoint.internals import numba_njit, register_funcify_and_cache_key
 from pmjoint.kernel import evaluation
+from pmjoint.kernel.calls import gradient
 from pmjoint.kernel.lanes import SOURCE_HASH
-from pmjoint.kernel.likelihood import gradient
 from pmjoint.kernel.program import Buffers, Part
 
 # Part of the key of every cached graph that holds these operations: raise it when they change.

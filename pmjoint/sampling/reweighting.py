@@ -6,7 +6,7 @@ Each draw is weighed by its density under accurate rules, over that under the ru
 import numpy as np
 
 from pmjoint.kernel.likelihood import Likelihood
-from pmjoint.kernel.translate import Plan
+from pmjoint.kernel.plan import Plan
 from pmjoint.sampling.nuts import Run
 
 MOST_BIAS = 0.5

@@ -19,7 +19,7 @@ from pmjoint.integration.planning import (
 )
 from pmjoint.integration.refining import much_finer_plan, quadrature_bias
 from pmjoint.kernel.cost import work
-from pmjoint.kernel.translate import Plan
+from pmjoint.kernel.plan import Plan
 from pmjoint.pilot import optimise
 from pmjoint.posterior.fit import Fit
 from pmjoint.quadrature.effects import MOST_GRIDDED

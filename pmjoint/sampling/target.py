@@ -20,7 +20,7 @@ from pytensor.graph.traversal import ancestors
 from pmjoint.design.reporting import reported_variables
 from pmjoint.design.variables import vector_part
 from pmjoint.errors import FitError
-from pmjoint.kernel.likelihood import NONE
+from pmjoint.kernel.calls import NONE
 from pmjoint.kernel.program import Program
 from pmjoint.model.built import Inventory
 from pmjoint.model.graphs import Tensor, evaluate_batched

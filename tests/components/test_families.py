@@ -9,8 +9,9 @@ from scipy import stats
 from scipy.special import expit, logsumexp
 
 import pmjoint as pj
-from pmjoint.kernel.likelihood import Likelihood, gradient
-from pmjoint.kernel.translate import SAMPLED
+from pmjoint.kernel.calls import gradient
+from pmjoint.kernel.likelihood import Likelihood
+from pmjoint.kernel.plan import SAMPLED
 from pmjoint.kernel.units import whole
 from pmjoint.posterior.fit import Fit
 from tests.fabricate import fit_at

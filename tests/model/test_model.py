@@ -10,7 +10,7 @@ from scipy import stats
 
 import pmjoint as pj
 from pmjoint import Prior
-from pmjoint.kernel.likelihood import NONE
+from pmjoint.kernel.calls import NONE
 from pmjoint.model.graphs import PYTHON
 from pmjoint.sampling.ops import JointLikelihood
 from pmjoint.sampling.target import Target

@@ -9,8 +9,9 @@ import pmjoint as pj
 from pmjoint.design.learning import learn
 from pmjoint.design.variables import move_baselines, named_variables
 from pmjoint.kernel import evaluation
-from pmjoint.kernel.likelihood import NONE, Likelihood, pointwise
-from pmjoint.kernel.translate import SAMPLED
+from pmjoint.kernel.calls import NONE, pointwise
+from pmjoint.kernel.likelihood import Likelihood
+from pmjoint.kernel.plan import SAMPLED
 from pmjoint.kernel.units import whole
 from pmjoint.simulation.truth import given_parameters
 from tests.components.examples import ASSOCIATIONS, BASELINES, TRAJECTORIES

@@ -11,8 +11,9 @@ import pmjoint as pj
 from pmjoint.curves.outcomes import outcome_log_likelihood
 from pmjoint.curves.survivors import hazards_given
 from pmjoint.design.variables import move_baselines, named_variables
-from pmjoint.kernel.likelihood import SCORE, Likelihood, gradient, pointwise
-from pmjoint.kernel.translate import SAMPLED
+from pmjoint.kernel.calls import SCORE, gradient, pointwise
+from pmjoint.kernel.likelihood import Likelihood
+from pmjoint.kernel.plan import SAMPLED
 from pmjoint.kernel.units import between_visits, from_entry, likelihood_units, whole
 from pmjoint.kernel.write_hazards import NoKernelFormError
 from pmjoint.model.entry import Selection

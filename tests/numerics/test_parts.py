@@ -11,8 +11,9 @@ from pmjoint.integration import planning
 from pmjoint.integration.refining import quadrature_bias
 from pmjoint.kernel import likelihood as kernel
 from pmjoint.kernel import writer
-from pmjoint.kernel.likelihood import NONE, Likelihood, gradient, pointwise
-from pmjoint.kernel.translate import DENSE, FAINT, LATTICE, SAMPLED, Tilt
+from pmjoint.kernel.calls import NONE, gradient, pointwise
+from pmjoint.kernel.likelihood import Likelihood
+from pmjoint.kernel.plan import DENSE, FAINT, LATTICE, SAMPLED, Tilt
 from pmjoint.kernel.units import likelihood_units
 from pmjoint.pilot.setup import prepare
 from pmjoint.posterior import scores

@@ -10,11 +10,12 @@ from scipy import special
 import pmjoint as pj
 from pmjoint.design.learning import learn
 from pmjoint.kernel import lanes
+from pmjoint.kernel.calls import gradient
 from pmjoint.kernel.cost import work
-from pmjoint.kernel.likelihood import Likelihood, gradient
+from pmjoint.kernel.likelihood import Likelihood
 from pmjoint.kernel.listing import listing
+from pmjoint.kernel.plan import SAMPLED
 from pmjoint.kernel.program import ONE, PARAMETERS, Function, Kind, Part, read
-from pmjoint.kernel.translate import SAMPLED
 from pmjoint.kernel.units import whole
 from pmjoint.kernel.writer import Predictor, ProgramWriter
 from tests.graphs import differences

@@ -7,7 +7,8 @@ import pytest
 from scipy import integrate, stats
 
 import pmjoint as pj
-from pmjoint.kernel.likelihood import Likelihood, gradient, pointwise
+from pmjoint.kernel.calls import gradient, pointwise
+from pmjoint.kernel.likelihood import Likelihood
 from pmjoint.kernel.program import read
 from pmjoint.kernel.units import likelihood_units
 from pmjoint.pilot.setup import prepare

@@ -14,8 +14,9 @@ import pmjoint as pj
 from pmjoint.design.variables import move_baselines
 from pmjoint.integration.planning import MAX_BIAS, make_plan
 from pmjoint.integration.refining import quadrature_bias
-from pmjoint.kernel.likelihood import Likelihood, gradient
-from pmjoint.kernel.translate import SAMPLED
+from pmjoint.kernel.calls import gradient
+from pmjoint.kernel.likelihood import Likelihood
+from pmjoint.kernel.plan import SAMPLED
 from pmjoint.kernel.units import likelihood_units
 from pmjoint.posterior.fit import Fit
 from pmjoint.simulation.truth import given_parameters

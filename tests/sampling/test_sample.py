@@ -10,7 +10,7 @@ from scipy import stats
 
 import pmjoint as pj
 from pmjoint.integration import planning
-from pmjoint.kernel.translate import BARE
+from pmjoint.kernel.plan import BARE
 from pmjoint.sampling import memory
 from pmjoint.sampling.density import compile_density
 from pmjoint.sampling.space import Space
