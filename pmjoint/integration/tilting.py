@@ -108,6 +108,8 @@ def _cheap_levels(likelihood: Likelihood, fine_level: int) -> list[int]:
     levels = [0, *range(LATTICE, fine_level)] if is_gridded else [0, 1]
     # Without sites, the nodes would ignore any marker that is not normal.
     is_normal = all(marker.is_gaussian for marker in design.markers)
+    if is_normal and is_gridded and all(hazard.is_constant for hazard in design.hazards):
+        return [FAINT]  # if that fails, each unit's own rule is cheaper than a finer one for all
     return [FAINT if is_gridded else BARE, *levels] if is_normal else levels
 
 

@@ -176,10 +176,10 @@ def test_the_effects_prior_does_not_depend_on_time_zero(trajectory, covariance):
     np.testing.assert_allclose(*found, rtol=1e-5)
 
 
-def shift(spec, data, label):
+def shift(spec, data, label, draws=1_500):
     """The default posterior's mean, and its distance from that under far wider priors, in SDs."""
     default, wide = (
-        pj.summary(pj.sample(model, 1_500, **QUIET)).loc[label]
+        pj.summary(pj.sample(model, draws, **QUIET)).loc[label]
         for model in (pj.build_model(spec, data), wide_model(spec, data))
     )
     return default["mean"], abs(default["mean"] - wide["mean"]) / wide["sd"]
@@ -222,7 +222,9 @@ def test_a_rare_markers_sd_is_not_shrunken(family):
         else rng.poisson(np.exp(curve))
     )
     spec = spec_of(family=family).with_hazard("event", association=())
-    assert shift(spec, data_of(visits, subjects), "effect_sd[y: Intercept]")[1] < 0.25
+    # The SD has a long tail, so the sampler must be free to draw until it has seen enough of it.
+    data, label = data_of(visits, subjects), "effect_sd[y: Intercept]"
+    assert shift(spec, data, label, draws=None)[1] < 0.25
 
 
 def test_a_marker_that_is_mostly_below_its_limit_keeps_its_scale():

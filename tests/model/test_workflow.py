@@ -163,7 +163,8 @@ def test_holding_a_parameter_that_the_likelihood_does_not_read_is_refused():
 
 def test_pymcs_own_sampler_gives_the_same_posterior(fits):
     model = pj.build_model(*FITS["masked"]())
-    fit = pm.sample(400, tune=400, chains=2, cores=1, model=model, random_seed=1, quiet=True)
+    # The mean curve mixes slowly here, and its Monte Carlo error means nothing in a shorter run.
+    fit = pm.sample(1_500, tune=400, chains=2, cores=1, model=model, random_seed=1, quiet=True)
     assert not fit.sample_stats["diverging"].any()
     found, usual = pj.summary(fit), pj.summary(fits("masked"))
     error = np.sqrt(found["sd"] ** 2 / found["ess_bulk"] + usual["sd"] ** 2 / usual["ess_bulk"])
