@@ -122,6 +122,11 @@ class Design:
         return dict(zip(sizes, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
 
     @property
+    def is_gaussian(self) -> bool:
+        """Whether every marker is, so that no visit needs a term in the kernel."""
+        return all(marker.is_gaussian for marker in self.markers)
+
+    @property
     def n_parameters(self) -> int:
         return sum(map(len, self.slices.values()))
 

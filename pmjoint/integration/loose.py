@@ -50,8 +50,6 @@ def loose_plan(
 def _coarsest(
     likelihood: Likelihood, plan: Plan, draws: np.ndarray, most_bias: float
 ) -> int | None:
-    totals, levels = (
-        Totals(likelihood, plan, draws),
-        ladder(likelihood.design.n_effects, DENSE)[:-1],
-    )
+    totals = Totals(likelihood, plan, draws)
+    levels = ladder(likelihood.design.n_effects, DENSE)[:-1]
     return next((j for j in levels if np.std(totals.at(j) - totals.at(j + 1)) <= most_bias), None)

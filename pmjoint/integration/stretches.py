@@ -20,9 +20,8 @@ from pmjoint.quadrature.effects import MOST_GRIDDED, n_rules
 
 _LEAST_SHARED_SCORE = -1.0
 _REFERENCE_SHARE = 0.2  # of the tolerance: neighbouring lattices understate a slow tail
-_MOST_BLIND_CORRECTION = (
-    20  # tolerances: a rule that errs by less vouches for the one that checks it
-)
+# In tolerances. A rule that errs by less vouches for the one that checks it.
+_MOST_BLIND_CORRECTION = 20
 
 
 class _Rules(NamedTuple):
@@ -70,7 +69,7 @@ def _unsited(
     """The fewest nodes, placed by the normal markers alone."""
     design, count = likelihood.design, likelihood.units.count
     level = FAINT if design.n_effects <= MOST_GRIDDED else BARE
-    if not all(marker.is_gaussian for marker in design.markers):
+    if not design.is_gaussian:
         return _Rules(np.full(count, level), np.zeros(count), np.zeros(count, bool))
     check = 1 if 1 < design.n_effects <= MOST_GRIDDED else 2
     fine, coarse = (
@@ -78,7 +77,9 @@ def _unsited(
     )
     corrections, holds = _corrected(fine - coarse, tolerance)
     holds &= np.abs(corrections) <= _MOST_BLIND_CORRECTION * tolerance
-    return _Rules(np.full(count, level), corrections, holds & _can_share(likelihood, fine))
+    if design.n_effects > MOST_GRIDDED:
+        holds &= _is_likely_survival(likelihood, fine)
+    return _Rules(np.full(count, level), corrections, holds)
 
 
 def _sited(
@@ -92,21 +93,15 @@ def _sited(
     history = likelihood._replace(units=likelihood.units.divisors()).sited(orders, centre, 0)
     may_share = np.ones(likelihood.units.count, bool)
     if likelihood.design.n_effects > MOST_GRIDDED:
-        may_share = _can_share(likelihood, likelihood.values(history, points, SCORE))
+        may_share = _is_likely_survival(likelihood, likelihood.values(history, points, SCORE))
     return history.sites, _refined(likelihood, history, points, tolerance, SCORE, may_share)
-
-
-def _can_share(likelihood: Likelihood, scores: np.ndarray) -> np.ndarray:
-    """Quasi-random rules can agree and both miss where an outcome moves the effects to."""
-    if likelihood.design.n_effects <= MOST_GRIDDED:
-        return np.ones(likelihood.units.count, bool)
-    return _is_likely_survival(likelihood, scores)
 
 
 def _is_likely_survival(likelihood: Likelihood, scores: np.ndarray) -> np.ndarray:
     """There, nodes that suit the history suit the ratio too.
 
     Surviving multiplies the effects' density by at most 1 / P(surviving). An event has no such bound.
+    Elsewhere, quasi-random rules can agree and both miss where the outcome moves the effects to.
     """
     has_event = likelihood.units.possible.any(axis=1)
     return (scores.min(axis=0) > _LEAST_SHARED_SCORE) & ~has_event

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from pmjoint.integration.totals import Totals, Trial, are_small, lattice_level
-from pmjoint.kernel.calls import NONE, gradient
+from pmjoint.kernel.calls import gradient
 from pmjoint.kernel.cost import work
 from pmjoint.kernel.likelihood import Likelihood
 from pmjoint.kernel.plan import BARE, DENSE, FAINT, LATTICE, Plan, Tilt
@@ -38,6 +38,7 @@ def tilted_plan(
     """The cheapest that is accurate, if any. ``root`` is a square root of the posterior covariance.
 
     With ``may_reweight`` it may leave an error, if reweighting the draws costs less than avoiding it.
+    The likelihood must have no added terms.
     """
     totals = typical = Totals(likelihood, sited, trial.all_points)
     if len(units := likelihood.evenly(_TYPICAL_SUBJECTS)) < likelihood.units.count:
@@ -52,13 +53,13 @@ def tilted_plan(
 
     @cache
     def slope(level: int) -> np.ndarray:
-        return _slope(totals, level, centre)
+        return gradient(totals.program(level), centre)[1]
 
     @cache
     def hessian(level: int) -> np.ndarray:
         points = [centre, *(centre + _STEP * root.T)]
-        typical.program(level)  # written once, before the threads need it
-        first, *slopes = each(lambda point: _slope(typical, level, point), points)
+        program = typical.program(level)
+        first, *slopes = each(lambda point: gradient(program, point)[1], points)
         return (np.array(slopes) - first) @ root / _STEP / share
 
     n_near, moves = len(trial.points), totals.points - centre
@@ -69,6 +70,7 @@ def tilted_plan(
         is_safe = are_small((far - near.mean()) / np.maximum(_SAFE_SHARE * depths, 1))
         return float(near.std(ddof=1)) if is_safe else np.inf
 
+    fine_work = work(typical.program(fine))
     best, least_work = None, np.inf
     for level in _cheap_levels(likelihood, fine):
         if (own_work := work(typical.program(level))) >= least_work:
@@ -87,7 +89,6 @@ def tilted_plan(
         tilt = tilt._replace(bias=bias(errors))
         if tilt.bias <= _MOST_BIAS:
             return sited.at(level)._replace(tilt=tilt)
-        fine_work = work(typical.program(fine))
         own_work += _REWEIGHTING_COST * fine_work
         is_cheaper = own_work < min(least_work, fine_work)
         # The smallest rules' errors grow fast in the tails, where reweighting would fail.
@@ -97,17 +98,12 @@ def tilted_plan(
     return best
 
 
-def _slope(totals: Totals, level: int, point: np.ndarray) -> np.ndarray:
-    offsets = totals.likelihood.unit_offsets(totals.likelihood.offsets)
-    return gradient(totals.program(level), point, NONE, offsets)[1]
-
-
 def _cheap_levels(likelihood: Likelihood, fine_level: int) -> list[int]:
     design = likelihood.design
     is_gridded = design.n_effects <= MOST_GRIDDED
     levels = [0, *range(LATTICE, fine_level)] if is_gridded else [0, 1]
     # Without sites, the nodes would ignore any marker that is not normal.
-    is_normal = all(marker.is_gaussian for marker in design.markers)
+    is_normal = design.is_gaussian
     if is_normal and is_gridded and all(hazard.is_constant for hazard in design.hazards):
         return [FAINT]  # if that fails, each unit's own rule is cheaper than a finer one for all
     return [FAINT if is_gridded else BARE, *levels] if is_normal else levels

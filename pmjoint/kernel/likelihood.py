@@ -66,9 +66,7 @@ class Likelihood(NamedTuple):
     def _runs(self) -> list[slice]:
         """Of about equal length. The user's added terms come as one array, so need a single run."""
         design, count = self.design, self.units.count
-        is_light = all(marker.is_gaussian for marker in design.markers) and all(
-            hazard.is_constant for hazard in design.hazards
-        )
+        is_light = design.is_gaussian and all(hazard.is_constant for hazard in design.hazards)
         most = count if self.offsets.size else _LIGHT_UNITS if is_light else _HEAVY_UNITS
         ends = np.linspace(0, count, 1 + -(-count // most)).astype(int).tolist()
         return [slice(start, stop) for start, stop in pairwise(ends)]

@@ -162,7 +162,7 @@ def _allow_for_skew(
 ) -> np.ndarray:
     """Go on under finer rules. With binary visits, the coarsest can miss the mode by several SDs."""
     likelihood, design = space.likelihood, space.likelihood.design
-    is_normal = all(marker.is_gaussian for marker in design.markers)
+    is_normal = design.is_gaussian
     # Heavy tails and the chances of reaching entry have had finer rules already.
     if is_normal or heavy_markers(design) or selecting_causes(design, likelihood.cohort):
         return point
@@ -217,7 +217,7 @@ def pilot_fit(
             "The likelihood cannot be computed at the first guess. Look for a custom basis that is "
             "not finite, or for values of very different sizes in one marker."
         )
-    gaussian = all(marker.is_gaussian for marker in likelihood.design.markers)
+    gaussian = likelihood.design.is_gaussian
     # Other families need their sites from the start, and new ones as the parameters move.
     first_turns = 0 if earlier else 1 if gaussian else 3
     for turn in range(first_turns + _MOST_TURNS):

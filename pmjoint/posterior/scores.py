@@ -150,7 +150,7 @@ class _Integrals:
         ):  # a grid far coarser than the fit's errs less than the effects' rule
             self.orders = tuple(map(min, fit.orders, some.orders(self.points, _HAZARD_TOLERANCE)))
         self.tolerance, many = _TOLERANCE / np.sqrt(max(n, 225)), fit.design.n_effects > 3
-        if not many and not all(marker.is_gaussian for marker in fit.design.markers):
+        if not many and not fit.design.is_gaussian:
             # Neighbouring rules understate the error, and a few draws understate the worst one's.
             self.tolerance /= 2.5 if self.heavy else 5
         # Quasi-random nodes' errors fall slowly, but tend to cancel.
